@@ -1,0 +1,1 @@
+"""Treadle: a tensor compiler."""

@@ -1,0 +1,1 @@
+"""Index algebra: simplification, bounds, inverses of affine maps, and proofs."""

@@ -1,0 +1,385 @@
+"""What is known about indices at one point of a program: simplification, bounds and proofs.
+
+Index arithmetic is taken not to overflow. Values read from memory may, so an expression that is not pure is never
+rearranged: only the pure indices and conditions inside it are.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from treadle import dtype as dt
+from treadle.arith.division import by_constant, divide, recombine
+from treadle.arith.linear import Linear, constant, factors, monomial, order, term
+from treadle.ir.expr import (
+    COMPARISONS,
+    FALSE,
+    TRUE,
+    ZERO,
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Select,
+    SizeVar,
+    Var,
+    as_index,
+    binary,
+    call,
+    conjunction,
+    conjuncts,
+    select,
+)
+from treadle.ir.visit import map_operands
+
+Interval = tuple[float, float]
+"""The least and the greatest value: integers, or infinities."""
+
+_UNBOUNDED: Interval = (-math.inf, math.inf)
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+_PROOF_DEPTH = 7
+_PROOF_STEPS = 150
+
+
+def negate(condition: Expr) -> Expr:
+    """The opposite of a condition, with the negation pushed into integer comparisons."""
+    match condition:
+        case Binary("and" | "or" as op, a, b):
+            return binary("or" if op == "and" else "and", negate(a), negate(b))
+        case Binary(op, a, b) if op in COMPARISONS and a.dtype in dt.INTEGERS:
+            return binary(_OPPOSITE[op], a, b)
+        case Call("not", (operand,)):
+            return operand
+    return call("not", condition)
+
+
+def _compares_indices(condition: Expr) -> bool:
+    if not isinstance(condition, Binary):
+        return False
+    return condition.pure and condition.op in COMPARISONS and condition.a.dtype == dt.INDEX
+
+
+class Analyzer:
+    """A set of ranges and facts. It never changes: `within` and `assuming` give a new one that knows more."""
+
+    def __init__(self) -> None:
+        self._intervals: dict[Expr, Interval] = {}
+        self._symbolic: dict[Expr, tuple[Linear, Linear]] = {}  # variables whose first or last value is not constant
+        self._facts: tuple[Linear, ...] = ()  # each is at least 0
+        self._known: dict[Expr, Linear] = {}
+        self._linears: dict[Expr, Linear] = {}
+        self._atom_bounds: dict[Expr, Interval] = {}
+        self._simplified: dict[Expr, Expr] = {}
+        self._assumed: dict[Expr, Analyzer] = {}
+        self._steps = 0
+
+    def _child(self) -> Analyzer:
+        child = Analyzer()
+        child._intervals, child._symbolic, child._known = dict(self._intervals), dict(self._symbolic), dict(self._known)
+        child._facts = self._facts
+        return child
+
+    def within(self, *ranges: tuple[Var, Expr, Expr]) -> Analyzer:
+        """Knows, for each (variable, start, extent), that the variable is in [start, start + extent)."""
+        child = self._child()
+        for var, start, extent in ranges:
+            if isinstance(start, Const) and isinstance(extent, Const):
+                first, last = constant(start.value), constant(start.value + extent.value - 1)
+            elif start.pure and extent.pure:
+                first, count = child.linear(start), child.linear(extent)
+                last = first + count - 1
+                child._symbolic[var] = first, last
+                child._learn(count - 1)
+            else:
+                child._intervals[var] = child._interval(child.linear(start))[0], math.inf
+                continue
+            child._intervals[var] = child._interval(first)[0], child._interval(last)[1]
+            if first == last:
+                child._known[var] = first
+        return child
+
+    def assuming(self, condition: Expr) -> Analyzer:
+        """Knows that `condition` holds. Only comparisons of pure indices teach it anything."""
+        if condition not in self._assumed:
+            comparisons = [part for part in conjuncts(condition) if _compares_indices(part)]
+            if not comparisons:
+                return self
+            child = self._assumed[condition] = self._child()
+            for comparison in comparisons:
+                for fact in child.inequalities(comparison):
+                    child._learn(fact)
+        return self._assumed[condition]
+
+    def inequalities(self, condition: Expr) -> list[Linear]:
+        """Forms that are all non-negative exactly where a comparison of indices holds; none for anything else."""
+        if not _compares_indices(condition):
+            return []
+        assert isinstance(condition, Binary)
+        gap = recombine(self, self.linear(condition.b) - self.linear(condition.a))
+        return {"<": [gap - 1], "<=": [gap], ">": [-gap - 1], ">=": [-gap], "==": [gap, -gap], "!=": []}[condition.op]
+
+    def _learn(self, fact: Linear) -> None:
+        fact = fact.reduced()
+        if not fact.terms:
+            return
+        if len(fact.terms) == 1:
+            ((atom, sign),) = fact.terms.items()
+            low, high = self._bounds_of(atom)
+            low, high = (max(low, -fact.constant), high) if sign > 0 else (low, min(high, fact.constant))
+            self._intervals[atom] = low, high
+            if low == high:
+                self._known[atom] = constant(int(low))
+            parts = factors(atom)
+            if low > 0 and len(parts) > 1 and all(self._bounds_of(part)[0] >= 0 for part in parts):
+                self._intervals.update(
+                    {part: (max(1, self._bounds_of(part)[0]), self._bounds_of(part)[1]) for part in parts}
+                )
+        else:
+            tight = self.bounds(fact)[1] == 0
+            self._facts += (fact,)
+            units = [atom for atom, c in fact.terms.items() if tight and abs(c) == 1 and isinstance(atom, Var)]
+            for var in sorted(units, key=order, reverse=True):
+                rest = fact.without(var)
+                if not any(var in atom.vars for atom in rest.terms):
+                    self._known[var] = rest * -fact.terms[var]
+                    break
+        self._linears, self._atom_bounds = {}, {}
+
+    def atom(self, atom: Expr) -> Linear:
+        """An atom as a sum: its value if that is known, and otherwise itself."""
+        known = self._known.get(atom)
+        if known is None:
+            return term(atom)
+        return self.linear(known.expr()) if known.terms else known
+
+    def linear(self, expr: Expr) -> Linear:
+        """The normal form of an index expression."""
+        result = self._linears.get(expr)
+        if result is None:
+            result = self._linears[expr] = self._normalize(expr)
+        return result
+
+    def _normalize(self, expr: Expr) -> Linear:
+        if isinstance(expr, Const):
+            return constant(expr.value)
+        if isinstance(expr, Var):
+            return self.atom(expr)
+        match expr:
+            case Binary("+" | "-" as op, a, b):
+                return recombine(self, self.linear(a).plus(self.linear(b), 1 if op == "+" else -1))
+            case Binary("*", a, b):
+                return self.linear(a) * self.linear(b)
+            case Call("neg", (a,)):
+                return -self.linear(a)
+            case Binary("//" | "%" as op, a, b) if expr.pure:
+                return divide(self, op, self.linear(a), self.linear(b))
+            case Binary("truncdiv" | "truncmod" as op, a, b) if expr.pure:
+                x, y = self.linear(a), self.linear(b)
+                if self.nonnegative(x) and self.nonnegative(y):
+                    return divide(self, "//" if op == "truncdiv" else "%", x, y)
+            case Binary("min" | "max" as op, a, b) if expr.pure:
+                x, y = self.linear(a), self.linear(b)
+                for larger, smaller in ((x, y), (y, x)):
+                    if self.nonnegative(larger - smaller):
+                        return larger if op == "max" else smaller
+        simpler = self._simplify_parts(expr)
+        same_operation = type(simpler) is type(expr) and getattr(simpler, "op", "") == getattr(expr, "op", "")
+        return self.atom(simpler) if same_operation else self.linear(simpler)
+
+    def _interval(self, x: Linear) -> Interval:
+        low: float = x.constant
+        high: float = x.constant
+        for atom, coefficient in x.terms.items():
+            least, most = self._bounds_of(atom)
+            low += coefficient * (least if coefficient > 0 else most)
+            high += coefficient * (most if coefficient > 0 else least)
+        return low, high
+
+    def bounds(self, x: Linear) -> Interval:
+        """Constant bounds, each tightened by at most one fact."""
+        low, high = self._interval(x)
+        for fact in self._facts:
+            for ratio in {c // fact.terms[a] for a, c in x.terms.items() if a in fact.terms and c % fact.terms[a] == 0}:
+                least, most = self._interval(x.plus(fact, -ratio))
+                low, high = (max(low, least), high) if ratio > 0 else (low, min(high, most))
+        return low, high
+
+    def _bounds_of(self, atom: Expr) -> Interval:
+        result = self._atom_bounds.get(atom)
+        if result is None:
+            low, high = self._intervals.get(atom, _UNBOUNDED)
+            self._atom_bounds[atom] = low, high  # a fact about this atom may be consulted for its operands
+            least, most = self._derive_bounds(atom)
+            result = self._atom_bounds[atom] = max(low, least), min(high, most)
+        return result
+
+    def _derive_bounds(self, atom: Expr) -> Interval:
+        def of(operand: Expr) -> Interval:
+            low, high = self.bounds(self.linear(operand))
+            return (low, high) if operand.pure or -(2**63) <= low <= high < 2**63 else _UNBOUNDED
+
+        match atom:
+            case SizeVar():
+                return 0, math.inf
+            case Binary("*", a, b):
+                corners = [x * y if x and y else 0 for x in self._bounds_of(a) for y in self._bounds_of(b)]
+                return min(corners), max(corners)
+            case Binary("//", a, b) if (divisor := of(b))[0] >= 0:
+                low, high = of(a)
+                if divisor[0] == divisor[1] != 0:
+                    return tuple(x // divisor[0] if math.isfinite(x) else x for x in (low, high))  # type: ignore[return-value]
+                return min(low, 0), max(high, 0)
+            case Binary("%", a, b) if (divisor := of(b))[0] >= 0:
+                low, high = of(a)
+                return 0, min(max(divisor[1] - 1, 0), high if low >= 0 else math.inf)
+            case Binary("min" | "max" as op, a, b):
+                pick = min if op == "min" else max
+                return pick(of(a)[0], of(b)[0]), pick(of(a)[1], of(b)[1])
+            case Select(_, a, b):
+                return min(of(a)[0], of(b)[0]), max(of(a)[1], of(b)[1])
+            case Cast(value) if value.dtype not in dt.FLOATS and dt.BITS[value.dtype] < 64:
+                return int(dt.limits(value.dtype)[0]), int(dt.limits(value.dtype)[1])
+        return _UNBOUNDED
+
+    def nonnegative(self, x: Linear) -> bool:
+        """Whether `x >= 0` can be proved."""
+        outer, self._steps = self._steps, _PROOF_STEPS
+        try:
+            return self._search(x, _PROOF_DEPTH, self._facts)
+        finally:
+            self._steps = outer
+
+    def _search(self, x: Linear, depth: int, facts: tuple[Linear, ...]) -> bool:
+        x = x.reduced()
+        low, high = self._interval(x)
+        if low >= 0:
+            return True
+        self._steps -= 1
+        if high < 0 or depth == 0 or self._steps < 0:
+            return False
+        for index, fact in enumerate(facts):
+            scales = {(abs(fact.terms[a]), abs(c)) for a, c in x.terms.items() if fact.terms.get(a, 0) * c > 0}
+            for m, n in sorted({(m // math.gcd(m, n), n // math.gcd(m, n)) for m, n in scales}):
+                # m * x > -m is enough, since x is an integer.
+                if self._search((x * m).plus(fact, -n) + (m - 1), depth - 1, facts[:index] + facts[index + 1 :]):
+                    return True
+        return any(all(self._search(goal, depth - 1, facts) for goal in goals) for goals in self._eliminations(x))
+
+    def _eliminations(self, x: Linear) -> Iterator[list[Linear]]:
+        """Sets of goals, each of which implies `x >= 0` and has one atom fewer."""
+        for atom in sorted(x.terms, key=order, reverse=True):
+            coefficient = x.terms[atom]
+            if isinstance(atom, Var) and atom not in self._symbolic:
+                continue
+            rest = x.without(atom)
+            match atom:
+                case Binary("min" | "max" as op, a, b) if atom.pure:
+                    goals = [rest.plus(self.linear(operand), coefficient) for operand in (a, b)]
+                    yield from [goals] if (op == "min") == (coefficient > 0) else ([goal] for goal in goals)
+                case Select(_, a, b) if atom.pure:
+                    yield [rest.plus(self.linear(operand), coefficient) for operand in (a, b)]
+                case Binary("//" | "%" as op, a, b) if atom.pure and self._interval(self.linear(b))[0] > 0:
+                    whole, divisor = self.linear(a), self.linear(b)
+                    if op == "//":
+                        extreme = whole if coefficient < 0 else whole - divisor + 1
+                        yield [(rest * divisor).plus(extreme, coefficient) + divisor - 1]
+                    elif coefficient < 0 and not by_constant(atom, "%"):
+                        yield [rest.plus(divisor - 1, coefficient)]
+                case _:
+                    yield from self._at_extreme(rest, factors(atom), coefficient)
+
+    def _at_extreme(self, rest: Linear, parts: list[Expr], coefficient: int) -> Iterator[list[Linear]]:
+        """The goal `rest + coefficient * product(parts)`, with the youngest ranged factor at its worst."""
+        for index in reversed(range(len(parts))):
+            part, others = parts[index], parts[:index] + parts[index + 1 :]
+            if any(self._bounds_of(other)[0] < 0 for other in others):
+                continue
+            side = 0 if coefficient > 0 else 1
+            if part in self._symbolic:
+                extreme = self._symbolic[part][side]
+            elif others and math.isfinite(bound := self._bounds_of(part)[side]):
+                extreme = constant(int(bound))
+            else:
+                continue
+            yield [rest.plus(extreme * term(monomial(others)) if others else extreme, coefficient)]
+
+    def prove(self, condition: Expr) -> bool:
+        """Whether `condition` can be shown always to hold."""
+        if isinstance(condition, Binary) and condition.op == "and":
+            return self.prove(condition.a) and self.prove(condition.b)
+        if forms := self.inequalities(condition):
+            return all(map(self.nonnegative, forms))
+        return self.simplify(condition) is TRUE
+
+    def equal(self, a: Expr | int, b: Expr | int) -> bool:
+        """Whether two indices can be shown always to be equal."""
+        return a is b or self.prove(Binary("==", as_index(a), as_index(b)))
+
+    def simplify(self, expr: Expr) -> Expr:
+        """An expression with the same value, whose indices are in normal form and whose settled conditions are gone."""
+        result = self._simplified.get(expr)
+        if result is None:
+            if expr.pure and expr.dtype == dt.INDEX:
+                result = self.linear(expr).expr()
+            elif _compares_indices(expr):
+                result = self._simplify_comparison(expr)
+            else:
+                result = self._simplify_parts(expr)
+            self._simplified[expr] = result
+        return result
+
+    def _simplify_parts(self, expr: Expr) -> Expr:
+        match expr:
+            case Select(condition, then, otherwise):
+                condition = self.simplify(condition)
+                if isinstance(condition, Const):
+                    return self.simplify(then if condition is TRUE else otherwise)
+                then = self.assuming(condition).simplify(then)
+                return select(condition, then, self.assuming(negate(condition)).simplify(otherwise))
+            case Binary("and", _, _):
+                return conjunction(dict.fromkeys(map(self.simplify, conjuncts(expr))))
+            case Call("not", (operand,)) if operand.dtype == "bool":
+                return negate(self.simplify(operand))
+        return map_operands(expr, self.simplify)
+
+    def _simplify_comparison(self, comparison: Expr) -> Expr:
+        assert isinstance(comparison, Binary)
+        if comparison.op == "!=":
+            return negate(self._simplify_comparison(Binary("==", comparison.a, comparison.b)))
+        forms = self.inequalities(comparison)
+        if all(map(self.nonnegative, forms)):
+            return TRUE
+        if any(self.nonnegative(-form - 1) for form in forms):
+            return FALSE
+        if comparison.op == "==":
+            return Binary("==", self.simplify(comparison.a), self.simplify(comparison.b))
+        return at_least_zero(forms[0])
+
+
+def at_least_zero(x: Linear) -> Expr:
+    """The condition `x >= 0`, written with no negative term."""
+    x = x.reduced()
+    larger, smaller = x.partition(lambda _, coefficient: coefficient > 0)
+    if not smaller.terms:
+        return binary("<=", Const(-x.constant), larger.expr())
+    return binary("<", Linear((-smaller).terms).expr(), (larger + x.constant + 1).expr())
+
+
+def simplify(expr: Expr) -> Expr:
+    """Simplifies with nothing known but that sizes are not negative."""
+    return expr if isinstance(expr, Const | Var) else Analyzer().simplify(expr)
+
+
+def equal(a: Expr | int, b: Expr | int) -> bool:
+    return Analyzer().equal(a, b)
+
+
+def prove(condition: Expr) -> bool:
+    return Analyzer().prove(condition)
+
+
+def in_range(index: Expr, extent: Expr, start: Expr = ZERO) -> Expr:
+    """The condition that `index` is in [start, start + extent)."""
+    return conjunction((start <= index, index < start + extent))

@@ -1,0 +1,123 @@
+"""Floor division and modulo on the normal form."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from treadle.arith.linear import Linear, constant, factors, monomial, term
+from treadle.ir.expr import Binary, Const, Expr
+
+if TYPE_CHECKING:
+    from treadle.arith.analyzer import Analyzer
+
+
+def by_constant(atom: Expr, op: str) -> tuple[Expr, int] | None:
+    """The operands of `atom`, if it is `op` with a positive constant on the right."""
+    if isinstance(atom, Binary) and atom.op == op and isinstance(atom.b, Const) and atom.b.value > 0:
+        return atom.a, atom.b.value
+    return None
+
+
+def divide(analyzer: Analyzer, op: str, x: Linear, divisor: Linear) -> Linear:
+    """`x // divisor` or `x % divisor`."""
+    if divisor.value is not None and divisor.value > 0:
+        return (floordiv if op == "//" else floormod)(analyzer, x, divisor.value)
+    if len(divisor.terms) == 1 and not divisor.constant and analyzer.nonnegative(divisor - 1):
+        quotient, rest = _split_multiples(x, *next(iter(divisor.terms.items())))
+        if analyzer.nonnegative(rest) and analyzer.nonnegative(divisor - 1 - rest):
+            return quotient if op == "//" else rest
+        part = term(Binary(op, rest.expr(), divisor.expr()))
+        return quotient + part if op == "//" else part
+    if divisor.terms and analyzer.nonnegative(divisor - 1):
+        quotient, rest = _long_division(x, divisor)
+        if analyzer.nonnegative(rest) and analyzer.nonnegative(divisor - 1 - rest):
+            return quotient if op == "//" else rest
+    return constant(0) if divisor.value == 0 else term(Binary(op, x.expr(), divisor.expr()))
+
+
+def _split_multiples(x: Linear, atom: Expr, coefficient: int) -> tuple[Linear, Linear]:
+    """q and r such that x = q * coefficient * atom + r."""
+    quotient, rest = constant(0), constant(x.constant)
+    for candidate, scale in x.terms.items():
+        left = factors(candidate)
+        for factor in factors(atom):
+            position = next((i for i, other in enumerate(left) if other is factor), None)
+            if position is None or scale % coefficient:
+                rest += term(candidate) * scale
+                break
+            del left[position]
+        else:
+            quotient += (term(monomial(left)) if left else constant(1)) * (scale // coefficient)
+    return quotient, rest
+
+
+def _long_division(x: Linear, divisor: Linear) -> tuple[Linear, Linear]:
+    quotient, _ = _split_multiples(x, *max(divisor.sorted_terms(), key=lambda item: len(factors(item[0]))))
+    return quotient, x - quotient * divisor
+
+
+def _multiples(x: Linear, c: int) -> tuple[Linear, Linear]:
+    """q and r such that x = q * c + r, where c divides no coefficient of r and r's constant is in [0, c)."""
+    whole, rest = x.partition(lambda _, coefficient: coefficient % c == 0)
+    return whole.divided(c) + x.constant // c, Linear(rest.terms, x.constant % c)
+
+
+def _digits(analyzer: Analyzer, x: Linear, c: int) -> tuple[int, Linear, Linear] | None:
+    """A factor g of c, with high and low such that x = high * g + low and 0 <= low < g."""
+    for g in sorted({c, *(math.gcd(c, coefficient) for coefficient in x.terms.values())} - {1}, reverse=True):
+        high, low = _multiples(x, g)
+        least, most = analyzer.bounds(low)
+        if most - least < g and least // g == most // g:
+            carry = int(least // g)
+            return g, high + carry, low - carry * g
+    return None
+
+
+def floordiv(analyzer: Analyzer, x: Linear, c: int) -> Linear:
+    quotient, rest = _multiples(x, c)
+    if not rest.terms:
+        return quotient
+    if digits := _digits(analyzer, rest, c):
+        return quotient + floordiv(analyzer, digits[1], c // digits[0])
+    for atom, coefficient in rest.terms.items():
+        if coefficient == 1 and (inner := by_constant(atom, "//")):
+            merged = analyzer.linear(inner[0]).plus(rest.without(atom), inner[1])
+            return quotient + floordiv(analyzer, merged, inner[1] * c)
+        if rest == term(atom) and (inner := by_constant(atom, "%")) and inner[1] % c == 0:
+            return quotient + floormod(analyzer, floordiv(analyzer, analyzer.linear(inner[0]), c), inner[1] // c)
+    return quotient + analyzer.atom(Binary("//", rest.expr(), Const(c)))
+
+
+def floormod(analyzer: Analyzer, x: Linear, c: int) -> Linear:
+    _, rest = _multiples(x, c)
+    if not rest.terms:
+        return rest
+    if digits := _digits(analyzer, rest, c):
+        g, high, low = digits
+        return floormod(analyzer, high, c // g) * g + low
+    for atom, coefficient in rest.terms.items():
+        if (inner := by_constant(atom, "%")) and inner[1] * coefficient % c == 0:
+            return floormod(analyzer, rest.without(atom).plus(analyzer.linear(inner[0]), coefficient), c)
+    return analyzer.atom(Binary("%", rest.expr(), Const(c)))
+
+
+def recombine(analyzer: Analyzer, x: Linear) -> Linear:
+    """Joins digits that were taken apart: `e // c * c + e % c` is `e`, and `e // c % b * c + e % c` is `e % (b * c)`."""
+    for atom, scale in x.terms.items():
+        if not (isinstance(atom, Binary) and atom.op == "%"):
+            continue
+        whole, divisor = analyzer.linear(atom.a), analyzer.linear(atom.b)
+        quotient = divide(analyzer, "//", whole, divisor)
+        upper = quotient * divisor * scale
+        if upper.terms and all(x.terms.get(other) == coefficient for other, coefficient in upper.terms.items()):
+            return recombine(analyzer, (x.without(atom) - upper).plus(whole, scale))
+        if not divisor.value or divisor.value < 0:
+            continue
+        for other, coefficient in x.terms.items():
+            digit = by_constant(other, "%") if coefficient == scale * divisor.value and other is not atom else None
+            if digit and floormod(analyzer, quotient, digit[1]) == term(other):
+                joined = floormod(analyzer, whole, divisor.value * digit[1])
+                if len(joined.terms) == 1:
+                    return recombine(analyzer, x.without(atom).without(other).plus(joined, scale))
+    return x

@@ -1,0 +1,29 @@
+"""The exceptions that Treadle raises."""
+
+
+class TreadleError(Exception):
+    """The base of every error that Treadle raises on purpose."""
+
+
+class ScheduleError(TreadleError):
+    """A schedule primitive could not prove that it is legal. The schedule is unchanged."""
+
+
+class ScriptError(TreadleError):
+    """A program is malformed, whether written as script, as tensor expressions or with a builder."""
+
+
+class ModelError(TreadleError):
+    """A file is not a valid model."""
+
+
+class UnsupportedError(TreadleError):
+    """A valid model or program uses something that Treadle does not implement."""
+
+
+class InputError(TreadleError):
+    """The arguments of a call are wrong: a name, shape or dtype, or an index out of range."""
+
+
+class TargetError(TreadleError):
+    """A target is malformed, or cannot compile or run what was asked of it."""

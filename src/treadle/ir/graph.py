@@ -1,0 +1,175 @@
+"""Graph functions: tensors flowing between operators and kernels, in the order in which they run."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from treadle import dtype as dt
+from treadle.ir.expr import Expr, as_indices, product, static
+from treadle.ir.stmt import Assert, PrimFunc, Printable
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[Expr, ...]
+    dtype: str
+
+    @property
+    def size(self) -> Expr:
+        return product(self.shape)
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        """The shape as numbers; None if any of it is symbolic."""
+        sizes = [size for size in map(static, self.shape) if size is not None]
+        return tuple(sizes) if len(sizes) == len(self.shape) else None
+
+
+class Value:
+    """A tensor in a graph, distinct from every other whatever its name."""
+
+    def __init__(self, name: str, type: TensorType) -> None:
+        self.name, self.type = name, type
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+class Constant(Value):
+    """A tensor known at compile time. It is a handle: its elements are fetched on each use, and never kept."""
+
+    def __init__(self, name: str, type: TensorType, fetch: Callable[[], np.ndarray]) -> None:
+        super().__init__(name, type)
+        self._fetch = fetch
+
+    @staticmethod
+    def of(array: Any, name: str = "const") -> Constant:
+        """A constant that holds a copy of `array`."""
+        dtype = dt.canonical(np.asarray(array).dtype)
+        data = np.array(array, dt.to_numpy(dtype), order="C")
+        data.flags.writeable = False
+        return Constant(name, TensorType(as_indices(data.shape), dtype), lambda: data)
+
+    def numpy(self) -> np.ndarray:
+        """The elements, contiguous, aligned and in native byte order. The caller must not write to them."""
+        return np.require(self._fetch(), dt.to_numpy(self.dtype), "CA")
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the type and the elements."""
+        data = self.numpy()
+        digest = hashlib.sha256(f"{self.dtype}{data.shape}".encode())
+        digest.update(data.reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
+
+
+class OpKind(StrEnum):
+    """How an operator's result depends on its arguments, which decides what it fuses with."""
+
+    ELEMENTWISE = "elementwise"  # on the same element of each argument, after broadcasting
+    RESHAPE = "reshape"  # the same elements in the same order, so it can be a view
+    PERMUTE = "permute"  # the same elements, each once
+    INJECTIVE = "injective"  # on a few elements, whose places follow from the shapes
+    GATHER = "gather"  # on elements whose places are data
+    REDUCTION = "reduction"  # on whole axes: sums, softmax, normalisation
+    CONTRACTION = "contraction"  # products and windows: matmul, convolution, pooling
+    OPAQUE = "opaque"  # fuses with nothing
+
+
+class Operator(ABC):
+    """An operator of the library, with its shape rule and its definition."""
+
+    name: str
+    """What script calls it, after `R.`: "add", "nn.conv2d"."""
+    kind: OpKind
+
+    @abstractmethod
+    def infer(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
+        """The types of the results. Raises `ScriptError` if the arguments do not fit."""
+
+    @abstractmethod
+    def to_prim_func(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> PrimFunc:
+        """A function of the arguments, then the results, then any sizes that their shapes do not give."""
+
+
+@dataclass(frozen=True, eq=False)
+class OpCall:
+    """An operator applied. `attrs` holds every attribute, as hashable Python values or index expressions."""
+
+    op: Operator
+    args: tuple[Value, ...]
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCall:
+    """`call_tir`: the module's `PrimFunc` named `kernel`, whose buffers are `args` and then the results.
+
+    `sizes` are its scalar parameters.
+    """
+
+    kernel: str
+    args: tuple[Value, ...]
+    sizes: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """Names the results of a call; several make a tuple. `sources` are the model's nodes that it came from."""
+
+    results: tuple[Value, ...]
+    call: OpCall | KernelCall
+    sources: tuple[str, ...] = ()
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph(Printable):
+    """A function over tensors. Its symbolic sizes are bound from the shapes of its parameters.
+
+    `requirements` are conditions on those sizes, checked before anything runs.
+    """
+
+    params: tuple[Value, ...]
+    bindings: tuple[Binding, ...]
+    outputs: tuple[Value, ...]
+    output_names: tuple[str, ...]
+    requirements: tuple[Assert, ...] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def producers(self) -> Mapping[Value, Binding]:
+        return {result: binding for binding in self.bindings for result in binding.results}
+
+    @cached_property
+    def consumers(self) -> Mapping[Value, list[Binding]]:
+        """The bindings that read each value, each once. A value that none reads is absent."""
+        readers: dict[Value, list[Binding]] = {}
+        for binding in self.bindings:
+            for arg in dict.fromkeys(binding.call.args):
+                readers.setdefault(arg, []).append(binding)
+        return readers
+
+    @cached_property
+    def constants(self) -> tuple[Constant, ...]:
+        return tuple(value for value in dict.fromkeys((*self.consumers, *self.outputs)) if isinstance(value, Constant))

@@ -1,0 +1,219 @@
+"""Statements, and the `PrimFunc` that they make up.
+
+A body is a tuple of statements. `Let` and `Allocate` introduce a name for the rest of the body that they are in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Var
+
+Body: TypeAlias = "tuple[Stmt, ...]"
+
+SCHEDULED = "scheduled_blocks"
+"""The attribute that marks a function as scheduled by hand. It lists the blocks whose loops were changed."""
+
+
+class Printable:
+    """Something that prints as script."""
+
+    def script(self) -> str:
+        from treadle.ir.printer import print_script
+
+        return print_script(self)
+
+    def show(self) -> None:
+        print(self.script())
+
+    def __repr__(self) -> str:
+        return self.script()
+
+
+class Stmt(Printable):
+    """Statements are immutable, and compare by identity."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Store(Stmt):
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Let(Stmt):
+    """Names a value. A scalar that changes is a buffer with no dimensions."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Allocate(Stmt):
+    """Creates a buffer whose contents are undefined.
+
+    Lowering gives a large buffer an `offset`: the bytes from the start of the function's workspace.
+    """
+
+    buffer: Buffer
+    offset: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluate(Stmt):
+    """Makes a call for its effect."""
+
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Assert(Stmt):
+    """Ends the call with an `InputError` unless `condition` holds. The `{0}` in the message is `values[0]`."""
+
+    condition: Expr
+    message: str
+    values: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class If(Stmt):
+    condition: Expr
+    body: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class While(Stmt):
+    condition: Expr
+    body: Body
+
+
+class LoopKind(StrEnum):
+    SERIAL = "serial"
+    PARALLEL = "parallel"
+    VECTORIZED = "vectorized"
+    UNROLLED = "unroll"
+    THREAD = "thread_binding"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class For(Stmt):
+    """Runs its body for `var` in [start, start + extent). The variable is the loop's identity across rewrites."""
+
+    var: Var
+    extent: Expr
+    body: Body
+    kind: LoopKind = LoopKind.SERIAL
+    start: Expr = ZERO
+    thread: str | None = None
+    annotations: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def loop_var(self) -> Var:
+        return self.var
+
+    @property
+    def is_concurrent(self) -> bool:
+        """Whether iterations may run at the same time."""
+        return self.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED)
+
+
+class AxisKind(StrEnum):
+    SPATIAL = "spatial"
+    REDUCE = "reduce"
+    SCAN = "scan"
+    OPAQUE = "opaque"
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """An iteration variable of a block: its domain, its kind, and its `value` in terms of the loops around."""
+
+    var: Var
+    extent: Expr
+    kind: AxisKind
+    value: Expr
+    start: Expr = ZERO
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A box of a buffer."""
+
+    buffer: Buffer
+    starts: tuple[Expr, ...]
+    extents: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """Names a region as a buffer of its own, whose dimensions are the region's last ones. The rest have extent 1."""
+
+    buffer: Buffer
+    source: Region
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Block(Stmt):
+    """The unit of scheduling: a computation at one point of its axes, skipped where `predicate` is false.
+
+    `init` runs before `body` where every reduce axis is at its start. `declared_reads` and `declared_writes` are
+    what a script said, if it did. They are checked and give buffers their order, but analysis goes by the body.
+    `identity` stays the same across rewrites.
+    """
+
+    name: str
+    axes: tuple[Axis, ...]
+    body: Body
+    init: Body = ()
+    predicate: Expr = TRUE
+    matches: tuple[Match, ...] = ()
+    declared_reads: tuple[Region, ...] | None = None
+    declared_writes: tuple[Region, ...] | None = None
+    annotations: Mapping[str, Any] = field(default_factory=dict)
+    identity: object = field(default_factory=object)
+
+    @property
+    def name_hint(self) -> str:
+        return self.name
+
+    def axes_of(self, kind: AxisKind) -> list[Axis]:
+        return [axis for axis in self.axes if axis.kind is kind]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PrimFunc(Printable):
+    """A function of loops and blocks. Its results are the buffers among its parameters that it writes.
+
+    The body is the root block, and `annotations` are that block's.
+    """
+
+    params: tuple[Buffer | Var, ...]
+    body: Body
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    annotations: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """The parameters that are buffers."""
+        return tuple(param for param in self.params if isinstance(param, Buffer))
+
+    @cached_property
+    def implicit_sizes(self) -> tuple[Var, ...]:
+        """The variables that a call binds from its arrays: each is a whole dimension, stride or offset of one."""
+        explicit = {param for param in self.params if isinstance(param, Var)}
+        sizes = (size for b in self.buffers for size in (*b.shape, *(b.strides or ()), b.elem_offset))
+        return tuple(dict.fromkeys(size for size in sizes if isinstance(size, Var) and size not in explicit))
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether it is marked as scheduled by hand, by a primitive or in one of TVM's spellings."""
+        return SCHEDULED in self.attrs or any(self.attrs.get(f"{ns}.is_scheduled") for ns in ("tir", "tirx"))
+
+    def with_attr(self, key: str, value: Any) -> PrimFunc:
+        return replace(self, attrs={**self.attrs, key: value})

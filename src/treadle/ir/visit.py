@@ -1,0 +1,239 @@
+"""Walking and rewriting expressions and statements. A rewrite that changes nothing returns the same object."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from treadle.ir.expr import Buffer, Element, Expr, Var, cast
+from treadle.ir.stmt import (
+    Allocate,
+    Assert,
+    Block,
+    Body,
+    Evaluate,
+    For,
+    If,
+    Let,
+    Match,
+    Region,
+    Stmt,
+    Store,
+    While,
+)
+
+Node = TypeVar("Node")
+Rewrite = Callable[[Expr], Expr]
+Redirect = Callable[[Buffer, tuple[Expr, ...]], tuple[Buffer, tuple[Expr, ...]]]
+
+
+def subexpressions(*roots: Expr) -> list[Expr]:
+    """Every distinct part of the expressions, operands before what uses them."""
+    seen: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in seen:
+            for operand in expr.operands:
+                visit(operand)
+            seen[expr] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+def same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Whether two sequences hold the very same objects."""
+    return len(a) == len(b) and all(x is y for x, y in zip(a, b))
+
+
+def map_operands(expr: Expr, rewrite: Rewrite) -> Expr:
+    operands = [rewrite(operand) for operand in expr.operands]
+    return expr if same(operands, expr.operands) else expr.with_operands(operands)
+
+
+def bottom_up(rule: Rewrite) -> Rewrite:
+    """A rewrite that applies `rule` once to each distinct part, after its operands."""
+    done: dict[Expr, Expr] = {}
+
+    def rewrite(expr: Expr) -> Expr:
+        if expr not in done:
+            done[expr] = rule(map_operands(expr, rewrite))
+        return done[expr]
+
+    return rewrite
+
+
+def substitution(values: Mapping[Var, Expr]) -> Rewrite:
+    """A rewrite that puts `values` in place of their variables."""
+    done: dict[Expr, Expr] = dict(values.items())  # type: ignore[arg-type]
+
+    def rewrite(expr: Expr) -> Expr:
+        result = done.get(expr)
+        if result is None:
+            if expr.vars.isdisjoint(values):
+                return expr
+            result = done[expr] = map_operands(expr, rewrite)
+        return result
+
+    return rewrite
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    return substitution(values)(expr)
+
+
+def bodies(stmt: Stmt) -> tuple[Body, ...]:
+    match stmt:
+        case For() | While():
+            return (stmt.body,)
+        case Block():
+            return stmt.init, stmt.body
+        case If():
+            return stmt.body, stmt.otherwise
+    return ()
+
+
+def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement, each before those inside it."""
+    for stmt in body:
+        yield stmt
+        for inner in bodies(stmt):
+            yield from walk(inner)
+
+
+def blocks_in(body: Iterable[Stmt]) -> list[Block]:
+    return [stmt for stmt in walk(body) if isinstance(stmt, Block)]
+
+
+def updated(node: Node, **fields: Any) -> Node:
+    """`dataclasses.replace`, but the node itself if it already has these fields."""
+    for name, new in fields.items():
+        old = getattr(node, name)
+        if old is not new and not (isinstance(old, tuple) and isinstance(new, tuple) and same(old, new)):
+            return replace(node, **fields)  # type: ignore[type-var]
+    return node
+
+
+def map_bodies(stmt: Stmt, rewrite: Callable[[Body], Body]) -> Stmt:
+    match stmt:
+        case For() | While():
+            return updated(stmt, body=rewrite(stmt.body))
+        case Block():
+            return updated(stmt, init=rewrite(stmt.init), body=rewrite(stmt.body))
+        case If():
+            return updated(stmt, body=rewrite(stmt.body), otherwise=rewrite(stmt.otherwise))
+    return stmt
+
+
+def map_statements(body: Body, rule: Callable[[Stmt], Stmt | Body]) -> Body:
+    """Applies `rule` to every statement after those inside it. It returns a statement, or a tuple of any number."""
+    result: list[Stmt] = []
+    for stmt in body:
+        new = rule(map_bodies(stmt, lambda inner: map_statements(inner, rule)))
+        result.extend(new if isinstance(new, tuple) else (new,))
+    return body if same(body, result) else tuple(result)
+
+
+def map_own_expressions(stmt: Stmt, rewrite: Rewrite) -> Stmt:
+    """Rewrites the expressions of a statement, but not those of the statements inside it, nor buffers' shapes."""
+
+    def each(exprs: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return tuple(map(rewrite, exprs))
+
+    def region(old: Region) -> Region:
+        return updated(old, starts=each(old.starts), extents=each(old.extents))
+
+    match stmt:
+        case Store():
+            return updated(stmt, indices=each(stmt.indices), value=rewrite(stmt.value))
+        case For():
+            return updated(stmt, start=rewrite(stmt.start), extent=rewrite(stmt.extent))
+        case Block():
+            axes = (
+                updated(a, value=rewrite(a.value), start=rewrite(a.start), extent=rewrite(a.extent)) for a in stmt.axes
+            )
+            return updated(
+                stmt,
+                axes=tuple(axes),
+                predicate=rewrite(stmt.predicate),
+                matches=tuple(updated(match, source=region(match.source)) for match in stmt.matches),
+                declared_reads=stmt.declared_reads and tuple(map(region, stmt.declared_reads)),
+                declared_writes=stmt.declared_writes and tuple(map(region, stmt.declared_writes)),
+            )
+        case Let() | Evaluate():
+            return updated(stmt, value=rewrite(stmt.value))
+        case If() | While():
+            return updated(stmt, condition=rewrite(stmt.condition))
+        case Assert():
+            return updated(stmt, condition=rewrite(stmt.condition), values=each(stmt.values))
+        case Allocate() if stmt.offset is not None:
+            return updated(stmt, offset=rewrite(stmt.offset))
+    return stmt
+
+
+def own_expressions(stmt: Stmt) -> list[Expr]:
+    """The expressions that `map_own_expressions` rewrites."""
+    found: list[Expr] = []
+
+    def note(expr: Expr) -> Expr:
+        found.append(expr)
+        return expr
+
+    map_own_expressions(stmt, note)
+    return found
+
+
+def expressions_in(body: Iterable[Stmt]) -> list[Expr]:
+    """Every distinct expression in the statements, and every part of one."""
+    return subexpressions(*(expr for stmt in walk(body) for expr in own_expressions(stmt)))
+
+
+def map_expressions(body: Body, rewrite: Rewrite) -> Body:
+    return map_statements(body, lambda stmt: map_own_expressions(stmt, rewrite))
+
+
+def substitute_body(body: Body, values: Mapping[Var, Expr]) -> Body:
+    return map_expressions(body, substitution(values))
+
+
+def redirect_accesses(body: Body, redirect: Redirect) -> Body:
+    """Sends every load, store and address to the element that `redirect` gives, casting if its type differs.
+
+    Blocks that change lose their declared regions. Matches and allocations are left to the caller.
+    """
+
+    def element(expr: Expr) -> Expr:
+        if not isinstance(expr, Element):
+            return expr
+        new = type(expr)(*redirect(expr.buffer, expr.indices))
+        return new if new.dtype == expr.dtype else cast(new, expr.dtype)
+
+    rewrite = bottom_up(element)
+
+    def visit(stmt: Stmt) -> Stmt:
+        new = map_own_expressions(map_bodies(stmt, lambda inner: tuple(map(visit, inner))), rewrite)
+        if isinstance(new, Store):
+            buffer, indices = redirect(new.buffer, new.indices)
+            return updated(new, buffer=buffer, indices=indices, value=cast(new.value, buffer.dtype))
+        if isinstance(new, Block) and new is not stmt:
+            return updated(new, declared_reads=None, declared_writes=None)
+        return new
+
+    return tuple(map(visit, body))
+
+
+def replace_buffers(body: Body, buffers: Mapping[Buffer, Buffer]) -> Body:
+    """Puts other buffers of the same rank in place of some, in accesses, allocations and matches."""
+
+    def rematch(match: Match) -> Match:
+        source = updated(match.source, buffer=buffers.get(match.source.buffer, match.source.buffer))
+        return updated(match, buffer=buffers.get(match.buffer, match.buffer), source=source)
+
+    def declaration(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Allocate):
+            return updated(stmt, buffer=buffers.get(stmt.buffer, stmt.buffer))
+        if isinstance(stmt, Block):
+            return updated(stmt, matches=tuple(map(rematch, stmt.matches)))
+        return stmt
+
+    return map_statements(redirect_accesses(body, lambda b, indices: (buffers.get(b, b), indices)), declaration)

@@ -1,0 +1,82 @@
+"""Making a graph operator of a `te` definition."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from treadle import te
+from treadle.errors import ScriptError
+from treadle.ir.graph import OpCall, Operator, OpKind, TensorType
+from treadle.ir.stmt import PrimFunc
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+
+OPERATORS: dict[str, TensorOperator] = {}
+"""Every operator, by the name that follows `R.` in script."""
+
+
+class TensorOperator(Operator):
+    """An operator whose shape rule and meaning both come from one function on `te` tensors.
+
+    The function's parameters are its tensors, then its attributes, then `name`. Tensors are those annotated
+    `Tensor`; trailing ones may be `Tensor | None`; or the only one may be a `Sequence[Tensor]`.
+    """
+
+    def __init__(self, name: str, kind: OpKind, definition: Callable[..., Any]) -> None:
+        self.name, self.kind, self._definition = name, kind, definition
+        self._signature = inspect.signature(definition)
+        annotations = {p.name: str(p.annotation) for p in self._signature.parameters.values()}
+        self._tensors = [parameter for parameter, annotation in annotations.items() if "Tensor" in annotation]
+        self.variadic = any("Sequence" in annotations[parameter] for parameter in self._tensors)
+        self.defaults = {
+            p.name: p.default for p in self._signature.parameters.values() if p.name not in (*self._tensors, "name")
+        }
+
+    def __repr__(self) -> str:
+        return f"R.{self.name}"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> OpCall:
+        """The graph form: takes what the definition takes, with graph values for tensors."""
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ScriptError(f"R.{self.name}: {error}; its attributes are {list(self.defaults)}") from None
+        bound.apply_defaults()
+        given = [bound.arguments[parameter] for parameter in self._tensors]
+        values = list(given[0]) if self.variadic else given
+        while values and values[-1] is None:
+            values.pop()
+        return OpCall(self, tuple(values), {key: _frozen(bound.arguments[key]) for key in self.defaults})
+
+    def define(self, tensors: Sequence[te.Tensor], attrs: Mapping[str, Any]) -> tuple[te.Tensor, ...]:
+        """The results, as new stages that read `tensors`."""
+        results = self._definition(*([tensors] if self.variadic else tensors), **attrs)
+        return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+    def infer(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
+        return tuple(TensorType(result.shape, result.dtype) for result in self.define(placeholders(args), attrs))
+
+    def to_prim_func(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> PrimFunc:
+        inputs = placeholders(args)
+        return te.create_prim_func([*inputs, *self.define(inputs, attrs)])
+
+
+def placeholders(types: Sequence[TensorType]) -> list[te.Tensor]:
+    """Inputs of these types, named A, B, C and so on."""
+    return [te.placeholder(t.shape, t.dtype, chr(ord("A") + i) if i < 26 else f"A{i}") for i, t in enumerate(types)]
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else value
+
+
+def operator(name: str, kind: OpKind) -> Callable[[Definition], Definition]:
+    """Registers a definition as the graph operator `R.<name>`. It must return new stages, never an argument."""
+
+    def register(definition: Definition) -> Definition:
+        OPERATORS[name] = TensorOperator(name, kind, definition)
+        return definition
+
+    return register

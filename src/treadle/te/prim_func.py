@@ -1,0 +1,101 @@
+"""Turning tensor expressions into a `PrimFunc` with one block for each stage."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from treadle.errors import ScriptError
+from treadle.ir.expr import TRUE, Buffer, Expr, Load, Var, cast, select
+from treadle.ir.names import NameSupply
+from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, Body, For, Let, PrimFunc, Stmt, Store
+from treadle.ir.visit import bottom_up, expressions_in, walk
+from treadle.te.tensor import ComputeOp, Reduce, Tensor
+
+
+def create_prim_func(ops: Sequence[Tensor | Var]) -> PrimFunc:
+    """The function whose parameters are `ops`: every input, the results, and any scalars.
+
+    Sizes that no parameter's shape gives are added as scalar parameters at the end.
+    """
+    tensors = [param for param in ops if isinstance(param, Tensor)]
+    if len(set(tensors)) != len(tensors):
+        raise ScriptError("create_prim_func is given the same tensor twice")
+    names, block_names = NameSupply(), NameSupply()
+    buffers: dict[Buffer, Buffer] = {t: Buffer(names.fresh(t.name), t.shape, t.dtype) for t in tensors}
+    allocations: list[Stmt] = []
+    stages: list[Stmt] = []
+    for op in _in_order(tensors):
+        for tensor in op.input_tensors:
+            if tensor not in buffers:
+                raise ScriptError(f"{op.name} reads the placeholder {tensor.name}: pass it to create_prim_func too")
+        for tensor in op.outputs:
+            if tensor not in buffers:
+                buffers[tensor] = Buffer(names.fresh(tensor.name), tensor.shape, tensor.dtype)
+                allocations.append(Allocate(buffers[tensor]))
+        stages += _stage(op, block_names.fresh(op.name), buffers)
+    params = tuple(buffers[param] if isinstance(param, Tensor) else param for param in ops)
+    func = PrimFunc(params, (*allocations, *stages))
+    return replace(func, params=params + _unbound_variables(func, list(buffers.values())))
+
+
+def _in_order(results: Sequence[Tensor]) -> list[ComputeOp]:
+    """The stages that the tensors need, producers first. A chain may be longer than Python's recursion limit."""
+    done: dict[ComputeOp, None] = {}
+    pending = [tensor.op for tensor in reversed(results) if isinstance(tensor.op, ComputeOp)]
+    while pending:
+        producers = [t.op for t in pending[-1].input_tensors if isinstance(t.op, ComputeOp) and t.op not in done]
+        if producers:
+            pending += reversed(producers)
+        else:
+            done.setdefault(pending.pop())
+    return list(done)
+
+
+def _stage(op: ComputeOp, name: str, buffers: dict[Buffer, Buffer]) -> Body:
+    kinds = {axis: AxisKind.SPATIAL for axis in op.axis} | dict.fromkeys(op.reduce_axis, AxisKind.REDUCE)
+    inner: dict[Expr, Var] = {axis: Var(f"v_{axis.name}") for axis in kinds}
+    loops: dict[Expr, Var] = {axis: Var(axis.name) for axis in kinds}
+
+    def in_block(expr: Expr) -> Expr:
+        return (
+            Load(buffers.get(expr.buffer, expr.buffer), expr.indices)
+            if isinstance(expr, Load)
+            else inner.get(expr, expr)
+        )
+
+    rewrite, outside = bottom_up(in_block), bottom_up(lambda expr: loops.get(expr, expr))
+    targets = [buffers[tensor] for tensor in op.outputs]
+    index = tuple(inner[axis] for axis in op.axis)
+    init: Body = ()
+    if isinstance(reduction := op.body[0], Reduce):
+        identity = list(map(rewrite, reduction.identity))
+        so_far = [Load(target, index) for target in targets] if reduction.axis else identity
+        combined = reduction.combine(so_far, list(map(rewrite, reduction.source)))
+        condition = rewrite(reduction.condition)
+        values = [new if condition is TRUE else select(condition, new, old) for new, old in zip(combined, so_far)]
+        if reduction.axis:
+            init = tuple(Store(target, index, value) for target, value in zip(targets, identity))
+    else:
+        values = list(map(rewrite, op.body))
+    values = [cast(value, target.dtype) for value, target in zip(values, targets)]
+    lets: list[Let] = []
+    if init and len(targets) > 1:  # each new value is computed from the old ones, before any is stored
+        lets = [Let(Var(f"v_{target.name}", target.dtype), value) for target, value in zip(targets, values)]
+        values = [let.var for let in lets]
+    stores = (Store(target, index, value) for target, value in zip(targets, values))
+    axes = tuple(Axis(inner[a], rewrite(a.dom.extent), kinds[a], loops[a], rewrite(a.dom.min)) for a in kinds)
+    body: Body = (Block(name, axes, (*lets, *stores), init, annotations=op.attrs),)
+    for axis in reversed(kinds):
+        body = (For(loops[axis], outside(axis.dom.extent), body, start=outside(axis.dom.min)),)
+    return body
+
+
+def _unbound_variables(func: PrimFunc, buffers: list[Buffer]) -> tuple[Var, ...]:
+    bound: set[object] = {*func.params, *func.implicit_sizes}
+    for stmt in walk(func.body):
+        if isinstance(stmt, For | Let):
+            bound.add(stmt.var)
+        elif isinstance(stmt, Block):
+            bound.update(axis.var for axis in stmt.axes)
+    used = {var for buffer in buffers for size in buffer.shape for var in size.vars}
+    used.update(expr for expr in expressions_in(func.body) if isinstance(expr, Var))
+    return tuple(sorted(used - bound, key=lambda var: var.serial))

@@ -1,0 +1,179 @@
+"""Tensors, and the operations that define them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from treadle import dtype as dt
+from treadle.arith.analyzer import simplify
+from treadle.errors import ScriptError
+from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Load, SizeVar, Var, as_expr, as_index, static
+from treadle.ir.visit import subexpressions
+
+
+class Range(NamedTuple):
+    min: Expr
+    extent: Expr
+
+
+class IterVar(Var):
+    """An axis of a computation: a variable with a domain."""
+
+    __slots__ = ("dom",)
+
+    def __init__(self, name: str, dom: Range) -> None:
+        super().__init__(name)
+        self.dom = dom
+
+    @property
+    def var(self) -> Var:
+        return self
+
+
+class Reduce(Expr):
+    """Folds `source` over `axis`: from `identity`, each step is `combine(so_far, source)`.
+
+    A reduction over several values at once is one `Reduce` for each, told apart by `value_index`.
+    """
+
+    __slots__ = ("axis", "combine", "condition", "identity", "source", "value_index")
+
+    def __init__(
+        self,
+        combine: Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]],
+        identity: tuple[Expr, ...],
+        source: tuple[Expr, ...],
+        axis: tuple[IterVar, ...],
+        condition: Expr = TRUE,
+        value_index: int = 0,
+    ) -> None:
+        self.combine, self.identity, self.source, self.axis = combine, identity, source, axis
+        self.condition, self.value_index = condition, value_index
+        self.dtype, self.operands, self.pure = source[value_index].dtype, (*source, *identity, condition), False
+        self.vars = frozenset().union(*(operand.vars for operand in self.operands))
+
+    def __repr__(self) -> str:
+        return f"reduce({self.source[self.value_index]}, axis={list(self.axis)})"
+
+
+@dataclass(frozen=True, eq=False)
+class PlaceholderOp:
+    name: str
+    tag: str = ""
+    num_outputs: int = 1
+    input_tensors: tuple[Tensor, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class ComputeOp:
+    """Defines one tensor for each expression in `body`, element by element over `axis`."""
+
+    name: str
+    axis: tuple[IterVar, ...]
+    body: tuple[Expr, ...]
+    tag: str = ""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def reduce_axis(self) -> tuple[IterVar, ...]:
+        return self.body[0].axis if isinstance(self.body[0], Reduce) else ()
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.body)
+
+    @cached_property
+    def input_tensors(self) -> tuple[Tensor, ...]:
+        loads = (expr.buffer for expr in subexpressions(*self.body) if isinstance(expr, Load))
+        return tuple(dict.fromkeys(buffer for buffer in loads if isinstance(buffer, Tensor)))
+
+    @cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        shape = tuple(axis.dom.extent for axis in self.axis)
+        names = [self.name] if len(self.body) == 1 else [f"{self.name}_v{i}" for i in range(len(self.body))]
+        return tuple(Tensor(names[i], shape, x.dtype, op=self, value_index=i) for i, x in enumerate(self.body))
+
+    def output(self, index: int) -> Tensor:
+        return self.outputs[index]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor(Buffer):
+    """An array that knows how it is computed. Index it to use an element in another computation."""
+
+    op: PlaceholderOp | ComputeOp = field(kw_only=True)
+    value_index: int = 0
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __call__(self, *indices: Any) -> Load:
+        return self[indices]
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r}, shape={list(self.shape)}, dtype={self.dtype!r})"
+
+
+def _as_shape(shape: Any, name: str) -> tuple[Expr, ...]:
+    sizes = tuple(simplify(as_index(size)) for size in (shape if isinstance(shape, tuple | list) else (shape,)))
+    if any((static(size) or 0) < 0 for size in sizes):
+        raise ScriptError(f"{name} would have a negative dimension: its shape is {list(sizes)}")
+    return sizes
+
+
+def var(name: str = "tindex", dtype: str = "int32") -> Var:
+    """A symbolic size, or a scalar parameter if `dtype` is not an integer type. Sizes always have 64 bits."""
+    return SizeVar(name) if dt.canonical(dtype) in dt.INTEGERS else Var(name, dt.canonical(dtype))
+
+
+def placeholder(shape: Any, dtype: Any = None, name: str = "placeholder") -> Tensor:
+    """An input. Its dtype is float32 unless given."""
+    dtype = dt.canonical("float32" if dtype is None else dtype)
+    return Tensor(name, _as_shape(shape, name), dtype, op=PlaceholderOp(name))
+
+
+def reduce_axis(dom: tuple[Any, Any], name: str = "rv") -> IterVar:
+    """An axis to reduce over, from `dom[0]` up to `dom[1]`."""
+    start, stop = map(as_index, dom)
+    return IterVar(name, Range(start, simplify(stop - start)))
+
+
+def compute(
+    shape: Any,
+    fcompute: Callable[..., Any],
+    name: str = "compute",
+    tag: str = "",
+    attrs: Mapping[str, Any] | None = None,
+    varargs_names: Sequence[str] | None = None,
+) -> Any:
+    """The tensor whose element at each index is `fcompute(*index)`; a tuple of tensors if that gives a tuple."""
+    sizes = _as_shape(shape, name)
+    parameters = inspect.signature(fcompute).parameters.values()
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        names += varargs_names or [f"i{axis}" for axis in range(len(names), len(sizes))]
+    if len(names) != len(sizes):
+        raise ScriptError(f"{name} has {len(sizes)} dimensions, but its function takes {len(names)} indices")
+    axes = tuple(IterVar(axis_name, Range(ZERO, size)) for axis_name, size in zip(names, sizes))
+    result = fcompute(*axes)
+    several = isinstance(result, tuple | list)
+    body = tuple(map(as_expr, result if several else (result,)))
+    _require_outermost_reduction(name, body)
+    outputs = ComputeOp(name, axes, body, tag, dict(attrs or {})).outputs
+    return outputs if several else outputs[0]
+
+
+def _require_outermost_reduction(name: str, body: tuple[Expr, ...]) -> None:
+    if any(isinstance(part, Reduce) for part in subexpressions(*(x for value in body for x in value.operands))):
+        raise ScriptError(f"a reduction must be the whole body of {name}; compute what follows it in a second stage")
+    reductions = [value for value in body if isinstance(value, Reduce)]
+    if reductions and not (
+        len(reductions) == len(body) == len(reductions[0].source)
+        and all(x.source is reductions[0].source and x.value_index == i for i, x in enumerate(reductions))
+    ):
+        raise ScriptError(f"the values of {name} must be all the results of one reduction, in order")

@@ -1,5 +1,7 @@
 """Walking and rewriting expressions and statements. A rewrite that changes nothing returns the same object."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar

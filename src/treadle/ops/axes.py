@@ -1,0 +1,37 @@
+"""Naming the axes of a tensor: by position in an attribute, and as the loops of a stage."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle import te
+from treadle.errors import ScriptError
+from treadle.ir.expr import Expr
+
+Axes = int | Sequence[int] | None
+
+
+def position(axis: int, rank: int) -> int:
+    """An axis counted from the front; a negative one counts from the back."""
+    if not -rank <= axis < rank:
+        raise ScriptError(f"a tensor of rank {rank} has no axis {axis}")
+    return int(axis) % rank
+
+
+def positions(axes: Axes, rank: int) -> tuple[int, ...]:
+    """Distinct axes counted from the front, in the order given. None means all."""
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(position(axis, rank) for axis in (axes if isinstance(axes, Sequence) else (axes,)))
+    if len(set(found)) != len(found):
+        raise ScriptError(f"the axes {list(found)} name one axis twice")
+    return found
+
+
+def with_item(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+def stage(shape: Sequence[Any], element: Callable[[tuple[Expr, ...]], Any], name: str) -> te.Tensor:
+    """`te.compute` of a function of the whole index, with loops ax0, ax1 and so on."""
+    loops = [f"ax{axis}" for axis in range(len(shape))]
+    return te.compute(tuple(shape), lambda *index: element(index), name, varargs_names=loops)

@@ -1,0 +1,157 @@
+"""Softmax and the normalisations. What is the same for a whole row is a stage of its own, computed once a row."""
+
+from collections.abc import Callable, Sequence
+
+from treadle import dtype as dt
+from treadle import te
+from treadle.arith.analyzer import equal, simplify
+from treadle.errors import ScriptError
+from treadle.ir.expr import Expr
+from treadle.ir.graph import OpKind
+from treadle.ops.accumulation import widened
+from treadle.ops.axes import Axes, position, positions, stage
+from treadle.ops.operator import operator, require_dtype
+from treadle.ops.reductions import Index, Rows
+from treadle.te import Tensor
+
+Element = Callable[[Index], Expr]
+
+
+def _below_maximum(op: str, data: Tensor, rows: Rows, name: str) -> Element:
+    require_dtype(op, dt.FLOATS, data)
+    peak = rows.reduce(te.max, lambda index: widened(data[index]), f"{name}_maxelem")
+    return lambda index: widened(data[index]) - peak[rows.of(index)]
+
+
+@operator("nn.softmax", OpKind.REDUCTION)
+def softmax(data: Tensor, axis: int = -1, name: str = "T_softmax") -> Tensor:
+    rows = Rows(data.shape, axis)
+    shifted = _below_maximum("softmax", data, rows, name)
+    weights = stage(data.shape, lambda index: te.exp(shifted(index)), f"{name}_exp")
+    total = rows.reduce(te.sum, weights.__getitem__, f"{name}_expsum")
+    scale = stage(rows.shape, lambda row: 1 / total[row], f"{name}_reciprocal")
+    return stage(data.shape, lambda index: (weights[index] * scale[rows.of(index)]).astype(data.dtype), name)
+
+
+@operator("nn.log_softmax", OpKind.REDUCTION)
+def log_softmax(data: Tensor, axis: int = -1, name: str = "T_log_softmax") -> Tensor:
+    rows = Rows(data.shape, axis)
+    shifted = _below_maximum("log_softmax", data, rows, name)
+    total = rows.reduce(te.sum, lambda index: te.exp(shifted(index)), f"{name}_expsum")
+    offset = stage(rows.shape, lambda row: te.log(total[row]), f"{name}_log")
+    return stage(data.shape, lambda index: (shifted(index) - offset[rows.of(index)]).astype(data.dtype), name)
+
+
+def _centered(x: Element, rows: Rows, name: str) -> Element:
+    total = rows.reduce(te.sum, x, f"{name}_sum")
+    mean = stage(rows.shape, lambda row: total[row] / rows.count(total.dtype), f"{name}_mean")
+    return lambda index: x(index) - mean[rows.of(index)]
+
+
+def _scaled(x: Element, rows: Rows, epsilon: float, name: str) -> Element:
+    """`x` over the root of the mean of its squares."""
+    squares = rows.reduce(te.sum, lambda index: x(index) * x(index), f"{name}_squares")
+    factor = stage(
+        rows.shape, lambda row: te.rsqrt(squares[row] / rows.count(squares.dtype) + epsilon), f"{name}_rsqrt"
+    )
+    return lambda index: x(index) * factor[rows.of(index)]
+
+
+def _require_parameters(op: str, data: Tensor, axes: Sequence[int], *parameters: Tensor | None) -> None:
+    shape = [data.shape[axis] for axis in axes]
+    for x in (data, *parameters):
+        require_dtype(op, dt.FLOATS, x)
+    for x in parameters:
+        if x is not None and not (x.ndim == len(shape) and all(map(equal, x.shape, shape))):
+            raise ScriptError(f"{op} of {list(data.shape)} needs parameters of shape {shape}, not {list(x.shape)}")
+
+
+def _affine(
+    data: Tensor, x: Element, gamma: Tensor | None, beta: Tensor | None, axes: Sequence[int], name: str
+) -> Tensor:
+    """The last stage of a normalisation: `x * gamma + beta`, where the parameters run along `axes`."""
+
+    def element(index: Index) -> Expr:
+        value, place = x(index), [index[axis] for axis in axes]
+        value = value if gamma is None else value * gamma[place]
+        return (value if beta is None else value + beta[place]).astype(data.dtype)
+
+    return stage(data.shape, element, name)
+
+
+@operator("nn.layer_norm", OpKind.REDUCTION)
+def layer_norm(
+    data: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    axes: Axes = -1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+    name: str = "T_layer_norm",
+) -> Tensor:
+    """Mean 0 and variance 1 over `axes`, then times `gamma` if `scale`, plus `beta` if `center`."""
+    rows, along = Rows(data.shape, axes), positions(axes, data.ndim)
+    _require_parameters("layer_norm", data, along, gamma, beta)
+    normal = _scaled(_centered(lambda index: widened(data[index]), rows, name), rows, epsilon, name)
+    return _affine(data, normal, gamma if scale else None, beta if center else None, along, name)
+
+
+@operator("nn.rms_norm", OpKind.REDUCTION)
+def rms_norm(
+    data: Tensor, weight: Tensor | None = None, axes: Axes = -1, epsilon: float = 1e-5, name: str = "T_rms_norm"
+) -> Tensor:
+    rows, along = Rows(data.shape, axes), positions(axes, data.ndim)
+    _require_parameters("rms_norm", data, along, weight)
+    return _affine(data, _scaled(lambda index: widened(data[index]), rows, epsilon, name), weight, None, along, name)
+
+
+@operator("nn.group_norm", OpKind.REDUCTION)
+def group_norm(
+    data: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    num_groups: int,
+    channel_axis: int,
+    axes: Axes,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+    name: str = "T_group_norm",
+) -> Tensor:
+    """Normalises each group of channels over `axes` too. `gamma` and `beta` have an element for each channel."""
+    c, others = position(channel_axis, data.ndim), positions(axes, data.ndim)
+    _require_parameters("group_norm", data, [c], gamma, beta)
+    if num_groups < 1 or not equal(data.shape[c] % num_groups, 0) or c in others:
+        raise ScriptError(f"group_norm cannot make {num_groups} group(s) of axis {c} of {list(data.shape)}")
+    width = simplify(data.shape[c] // num_groups)
+    grouped = (*data.shape[:c], te.const(num_groups), width, *data.shape[c + 1 :])
+    rows = Rows(grouped, [c + 1, *(axis + (axis > c) for axis in others)])
+
+    def member(index: Index) -> Expr:
+        return widened(data[(*index[:c], simplify(index[c] * width + index[c + 1]), *index[c + 2 :])])
+
+    normal = _scaled(_centered(member, rows, name), rows, epsilon, name)
+
+    def ungrouped(index: Index) -> Expr:
+        return normal((*index[:c], index[c] // width, index[c] % width, *index[c + 1 :]))
+
+    return _affine(data, ungrouped, gamma if scale else None, beta if center else None, [c], name)
+
+
+@operator("nn.batch_norm", OpKind.INJECTIVE)
+def batch_norm(
+    data: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    moving_mean: Tensor,
+    moving_var: Tensor,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    name: str = "T_batch_norm",
+) -> Tensor:
+    """Batch normalisation for inference: the statistics are given, one for each position along `axis`."""
+    c = position(axis, data.ndim)
+    _require_parameters("batch_norm", data, [c], gamma, beta, moving_mean, moving_var)
+    factor = stage(gamma.shape, lambda i: gamma[i] / te.sqrt(widened(moving_var[i]) + epsilon), f"{name}_scale")
+    return _affine(data, lambda index: widened(data[index]) - moving_mean[index[c]], factor, beta, [c], name)

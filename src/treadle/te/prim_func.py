@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.errors import ScriptError
-from treadle.ir.expr import TRUE, Buffer, Expr, Load, Var, cast, select
+from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Var, cast, select
 from treadle.ir.names import NameSupply
 from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, Body, For, Let, PrimFunc, Stmt, Store
 from treadle.ir.visit import bottom_up, expressions_in, walk
@@ -51,7 +51,10 @@ def _in_order(results: Sequence[Tensor]) -> list[ComputeOp]:
 
 
 def _stage(op: ComputeOp, name: str, buffers: dict[Buffer, Buffer]) -> Body:
-    kinds = {axis: AxisKind.SPATIAL for axis in op.axis} | dict.fromkeys(op.reduce_axis, AxisKind.REDUCE)
+    empty = any(axis.dom.extent is ZERO for axis in op.reduce_axis)  # its init would never run
+    kinds = {axis: AxisKind.SPATIAL for axis in op.axis} | dict.fromkeys(
+        () if empty else op.reduce_axis, AxisKind.REDUCE
+    )
     inner: dict[Expr, Var] = {axis: Var(f"v_{axis.name}") for axis in kinds}
     loops: dict[Expr, Var] = {axis: Var(axis.name) for axis in kinds}
 
@@ -66,7 +69,9 @@ def _stage(op: ComputeOp, name: str, buffers: dict[Buffer, Buffer]) -> Body:
     targets = [buffers[tensor] for tensor in op.outputs]
     index = tuple(inner[axis] for axis in op.axis)
     init: Body = ()
-    if isinstance(reduction := op.body[0], Reduce):
+    if isinstance(reduction := op.body[0], Reduce) and empty:
+        values = list(map(rewrite, reduction.identity))
+    elif isinstance(reduction, Reduce):
         identity = list(map(rewrite, reduction.identity))
         so_far = [Load(target, index) for target in targets] if reduction.axis else identity
         combined = reduction.combine(so_far, list(map(rewrite, reduction.source)))

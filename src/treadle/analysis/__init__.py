@@ -1,0 +1,1 @@
+"""What a function reads and writes, what depends on what, what a block computes, and whether it is all well formed."""

@@ -1,0 +1,101 @@
+"""Proofs that what is read has been written first, and from them, how long a buffer must live."""
+
+from collections.abc import Iterable, Sequence
+
+from treadle.analysis.accesses import Access, Footprint, Range, Site
+from treadle.arith.analyzer import Analyzer, in_range
+from treadle.arith.inverse import solve
+from treadle.ir.expr import ZERO, Binary, Buffer, Expr, Var, conjunction, conjuncts
+from treadle.ir.stmt import Stmt
+from treadle.ir.visit import substitution
+
+
+def conditions_to_reach(write: Access, read: Access, depth: int) -> list[Expr]:
+    """Conditions at `read` that are enough for `write` to have made its element, within the outer `depth` loops.
+
+    The iteration that made it is guessed. The conditions say that it exists, is not later, and hits the element.
+    """
+    running = write.site.running(depth)
+    shared = write.site.loops[depth : write.site.shared_depth(read.site)]
+    equations = list(zip(write.indices, read.indices))
+    equations += [(c.a, c.b) for c in write.site.conditions if _pins_a_loop(c) and isinstance(c, Binary)]
+    loose = [c for c in write.site.conditions if not _pins_a_loop(c)]
+    guess = solve(Site(write.site.given, write.site.loops, tuple(loose)).analyzer, equations, running)
+    same_iteration = {var for var, _, _ in shared}
+    for var, (start, _) in running.items():
+        guess.setdefault(var, var if var in same_iteration else substitution(guess)(start))
+    there = substitution(guess)
+    needed = [Binary("==", there(index), wanted) for index, wanted in zip(write.indices, read.indices)]
+    for var, (start, extent) in running.items():
+        needed += conjuncts(in_range(guess[var], there(extent), there(start)))
+    return needed + [there(c) for c in write.site.conditions] + [guess[var] <= var for var in same_iteration]
+
+
+def _pins_a_loop(condition: Expr) -> bool:
+    return isinstance(condition, Binary) and condition.op == "==" and condition.a.dtype == "int64"
+
+
+def reaches(write: Access, read: Access, depth: int, analyzer: Analyzer | None = None) -> bool:
+    analyzer = analyzer or read.site.analyzer
+    return all(c.pure and analyzer.prove(c) for c in conditions_to_reach(write, read, depth))
+
+
+def every_point(ranges: Sequence[Range], indices: Sequence[Expr], around: Site | None = None) -> Access:
+    """A read of `indices` for all values of the ranges, to ask whether a write reaches it."""
+    around = around or Site()
+    site = Site(around.given, (*around.loops, *ranges), around.conditions)
+    return Access(Buffer("points", ()), tuple(indices), False, site, 0)
+
+
+def _reaches_all(access: Access) -> bool:
+    ranges = [(Var("element"), ZERO, size) for size in access.buffer.shape]
+    return reaches(access, every_point(ranges, [var for var, _, _ in ranges], Site(access.site.given)), 0)
+
+
+def covers_buffer(body: Iterable[Stmt], buffer: Buffer, write: bool) -> bool:
+    """Whether the statements provably write, or read, every element."""
+    accesses = Footprint(tuple(body)).by_buffer.get(buffer, ())
+    return any(access.is_write == write and _reaches_all(access) for access in accesses)
+
+
+def fresh_depth(writes: Sequence[Access], read: Access, least: int = 0) -> int | None:
+    """The most outer loops in whose one iteration the element read was also written. None if fewer than `least`."""
+    earlier = [write for write in writes if write.position < read.position]
+    deepest = {}
+    for write in earlier:
+        pinned = {var for c in write.site.conditions if _pins_a_loop(c) for var in c.vars}
+        loops = write.site.loops[: write.site.shared_depth(read.site)]
+        free = [var not in pinned or read.site.analyzer.equal(var, start) for var, start, _ in loops]
+        deepest[write] = free.index(False) if False in free else len(loops)
+    for depth in range(max(deepest.values(), default=-1), least - 1, -1):
+        for write in earlier:
+            if depth <= deepest[write] and (reaches(write, read, depth) or _fills_it(write, read, depth)):
+                return depth
+    return None
+
+
+def _fills_it(write: Access, read: Access, depth: int) -> bool:
+    """A read is checked to be in bounds, so a write that fills the whole buffer beforehand reaches it."""
+    if write.site.shared_depth(read.site) != depth:
+        return False
+    ranges = [(Var("element"), ZERO, size) for size in write.buffer.shape]
+    outer = Site(read.site.given, read.site.loops[:depth])
+    inside = conjunction(in_range(index, size) for index, size in zip(read.indices, write.buffer.shape))
+    return reaches(write, every_point(ranges, [var for var, _, _ in ranges], outer), depth) or (
+        inside.pure and reaches(write, read, depth, read.site.analyzer.assuming(inside))
+    )
+
+
+def private_depth(footprint: Footprint, buffer: Buffer) -> int:
+    """How many of the loops around all accesses carry no value in `buffer` from one iteration to the next.
+
+    A buffer that is not a parameter can be allocated inside them, and so afresh for each thread.
+    """
+    if buffer not in footprint.private_depths:
+        first, *others = (access.site for access in footprint.by_buffer[buffer])
+        depth = first.shared_depth(*others)
+        for read in footprint.reads(buffer):
+            if depth:
+                depth = min(depth, fresh_depth(footprint.writes(buffer), read, least=1) or 0)
+        footprint.private_depths[buffer] = depth
+    return footprint.private_depths[buffer]

@@ -1,0 +1,46 @@
+"""The boxes of buffers that statements read and write."""
+
+from collections.abc import Sequence
+
+from treadle.analysis.accesses import Access, Footprint, Site
+from treadle.arith.spans import Span, clip, sweep, union
+from treadle.ir.expr import ZERO, Buffer
+from treadle.ir.stmt import Allocate, Block, Region
+from treadle.ir.visit import walk
+
+
+def swept_spans(accesses: Sequence[Access], depth: int) -> list[Span | None]:
+    """For each dimension, what the accesses sweep in one iteration of their outer `depth` loops."""
+    return [
+        union([sweep(access.site.analyzer, access.indices[axis], access.site.running(depth)) for access in accesses])
+        for axis in range(len(accesses[0].indices))
+    ]
+
+
+def outer_site(site: Site, depth: int) -> Site:
+    """What is known in the body of the outer `depth` loops, whatever guards lie deeper."""
+    return Site(site.given, site.loops[:depth])
+
+
+def swept_region(accesses: Sequence[Access], depth: int) -> Region:
+    """A box that holds what accesses to one buffer touch in one iteration of their outer `depth` loops."""
+    buffer, analyzer = accesses[0].buffer, outer_site(accesses[0].site, depth).analyzer
+    spans = [clip(analyzer, span, size, ZERO) for span, size in zip(swept_spans(accesses, depth), buffer.shape)]
+    return Region(buffer, tuple(span.start for span in spans), tuple(span.extent for span in spans))
+
+
+def outside_accesses(block: Block, write: bool) -> dict[Buffer, list[Access]]:
+    """What one instance of a block reads or writes of the buffers outside it, in the order that primitives count in.
+
+    That is the order of the declared regions, and else of first use. A reduction does not read what it initialises.
+    """
+    found = Footprint(block)
+    hidden = {stmt.buffer for stmt in walk((block,)) if isinstance(stmt, Allocate)}
+    if not write:
+        hidden.update(access.buffer for access in found.under(*block.init) if access.is_write)
+    declared = block.declared_writes if write else block.declared_reads
+    result: dict[Buffer, list[Access]] = {region.buffer: [] for region in declared or ()}
+    for access in found.accesses:
+        if access.is_write == write and (access.buffer not in hidden or access.buffer in result):
+            result.setdefault(access.buffer, []).append(access)
+    return result

@@ -1,0 +1,96 @@
+"""What kind of computation a block is, judged by its body and never by its name."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from treadle import dtype as dt
+from treadle.ir.expr import Binary, Const, Expr, Load, Select, Var, select
+from treadle.ir.stmt import Axis, AxisKind, Block, Store
+from treadle.ir.visit import subexpressions
+
+_COMMUTATIVE = ("+", "*", "min", "max", "and", "or", "&", "|", "^")
+
+
+class Accumulation(NamedTuple):
+    """A store of `op(what is there, term)`, whose terms may therefore come in any order."""
+
+    store: Store
+    op: str
+    term: Expr
+
+
+def identity_of(op: str, dtype: str) -> Const:
+    low, high = (-float("inf"), float("inf")) if dtype in dt.FLOATS else dt.limits(dtype)
+    return Const({"*": 1, "and": 1, "&": -1, "min": high, "max": low}.get(op, 0), dtype)
+
+
+def loads_in(*exprs: Expr) -> list[Load]:
+    return [expr for expr in subexpressions(*exprs) if isinstance(expr, Load)]
+
+
+def sole_store(block: Block) -> Store | None:
+    store = block.body[0] if len(block.body) == 1 and not block.matches else None
+    return store if isinstance(store, Store) else None
+
+
+def accumulation(block: Block) -> Accumulation | None:
+    store = sole_store(block)
+    found = store and _split_off(store.value, Load(store.buffer, store.indices))
+    if store is None or not found or any(x.buffer is store.buffer for x in loads_in(found[1], *store.indices)):
+        return None
+    return Accumulation(store, *found)
+
+
+def _split_off(value: Expr, old: Expr) -> tuple[str, Expr] | None:
+    """`op` and `term` such that `value` is `op(old, term)`, up to the order of operations."""
+    match value:
+        case Binary("-", a, b):
+            return _split_off(Binary("+", a, -b), old)
+        case Binary(op, a, b) if op in _COMMUTATIVE:
+            for this, that in ((a, b), (b, a)):
+                if this is old:
+                    return op, that
+                if (inner := _split_off(this, old)) and inner[0] == op:
+                    return op, Binary(op, inner[1], that)
+        case Select(condition, then, otherwise) if otherwise is old and (inner := _split_off(then, old)):
+            return inner[0], select(condition, inner[1], identity_of(inner[0], old.dtype))
+    return None
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of products, seen as a batched matrix product whose columns are the result's last axes.
+
+    `left` varies with the rows and `right` with the columns. A convolution's windows are reduction axes that
+    `left` adds to a row axis. In a depthwise convolution the channels are batch axes, and there are no columns.
+    """
+
+    left: Expr
+    right: Expr
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    reduction: tuple[Axis, ...]
+
+
+def contraction(block: Block) -> Contraction | None:
+    found = accumulation(block)
+    if not (found and found.op == "+" and isinstance(found.term, Binary) and found.term.op == "*"):
+        return None
+    left, right = found.term.a, found.term.b
+    spatial, reduction = block.axes_of(AxisKind.SPATIAL), block.axes_of(AxisKind.REDUCE)
+    if left.pure or right.pure or not reduction or len(spatial) + len(reduction) != len(block.axes):
+        return None
+    last = next((i for i in reversed(found.store.indices) if isinstance(i, Var) and i in left.vars ^ right.vars), None)
+    if last is found.store.indices[-1:][0] if found.store.indices else False:
+        left, right = (right, left) if last in left.vars else (left, right)
+    elif last in right.vars:
+        left, right = right, left
+    return Contraction(
+        left,
+        right,
+        batch=tuple(axis for axis in spatial if axis.var in left.vars and axis.var in right.vars),
+        rows=tuple(axis for axis in spatial if axis.var not in right.vars),
+        columns=tuple(axis for axis in spatial if axis.var in right.vars and axis.var not in left.vars),
+        reduction=tuple(reduction),
+    )

@@ -1,0 +1,101 @@
+"""Inverting index maps.
+
+`solve` only guesses. Whoever uses a guess proves, with the analyzer, the one property that it needs.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+from treadle.arith.analyzer import Analyzer
+from treadle.arith.division import divide
+from treadle.arith.linear import Linear, constant, factors, monomial, term
+from treadle.ir.expr import Binary, Expr, Var, as_index
+from treadle.ir.visit import substitute
+
+
+def solve(analyzer: Analyzer, equations: Sequence[tuple[Expr, Expr]], unknowns: Collection[Var]) -> dict[Var, Expr]:
+    """Likely values for the unknowns that make each index equal its value. Those left open are absent.
+
+    An index is read as a number in a mixed radix, with its terms for digits.
+    """
+    solver = _Solver(analyzer, frozenset(unknowns))
+    pending = [(analyzer.linear(index), value) for index, value in equations if index.pure]
+    while pending:
+        pending.sort(key=lambda equation: len(solver.open_part(equation[0]).terms))
+        solver.read_digits(*pending.pop(0))
+        pending += solver.joined_digits()
+    return {atom: value for atom, value in solver.values.items() if isinstance(atom, Var)}
+
+
+class _Solver:
+    def __init__(self, analyzer: Analyzer, unknowns: frozenset[Var]) -> None:
+        self.analyzer, self.unknowns = analyzer, unknowns
+        self.values: dict[Expr, Expr] = {}
+        self._remainders: list[Binary] = []
+
+    def value_of(self, atom: Expr) -> Expr | None:
+        if atom in self.values:
+            return self.values[atom]
+        needed = atom.vars & self.unknowns
+        return substitute(atom, {var: self.values[var] for var in needed}) if needed <= self.values.keys() else None
+
+    def open_part(self, x: Linear) -> Linear:
+        return x.partition(lambda atom, _: self.value_of(atom) is None)[0]
+
+    def evaluate(self, x: Linear) -> Expr:
+        return sum((as_index(self.value_of(atom)) * c for atom, c in x.terms.items()), as_index(x.constant))
+
+    def read_digits(self, index: Linear, value: Expr) -> None:
+        unsolved = self.open_part(index)
+        weights: dict[Expr, Linear] = {}
+        for atom, coefficient in unsolved.terms.items():
+            digits = [part for part in factors(atom) if not part.vars.isdisjoint(self.unknowns)]
+            if len(digits) != 1:
+                return
+            sizes = [part for part in factors(atom) if part is not digits[0]]
+            weight = (term(monomial(sizes)) if sizes else constant(1)) * coefficient
+            weights[digits[0]] = weights.get(digits[0], constant(0)) + weight
+        rest = value - self.evaluate(index - unsolved)
+        places = []
+        for digit, weight in weights.items():
+            degree, lead = max(((len(factors(a)), c) for a, c in weight.terms.items()), default=(0, weight.constant))
+            low, high = self.analyzer.bounds(term(digit))
+            sign, origin = (1, low) if lead > 0 else (-1, high)
+            first = int(origin) if math.isfinite(origin) else 0
+            rest -= weight.expr() * first if first else 0
+            places.append(((degree, abs(lead), high - low), digit, (weight * sign).expr(), sign, first))
+        for _, digit, radix, sign, first in sorted(places, key=lambda place: place[0], reverse=True):
+            self.values[digit] = rest // radix * sign + first
+            rest %= radix
+            if isinstance(digit, Binary) and digit.op == "%" and digit.b.vars.isdisjoint(self.unknowns):
+                self._remainders.append(digit)
+
+    def joined_digits(self) -> list[tuple[Linear, Expr]]:
+        """Equations for what is known by now through both its quotient and its remainder."""
+        equations, waiting = [], []
+        for remainder in self._remainders:
+            whole = self.analyzer.linear(remainder.a)
+            quotient = divide(self.analyzer, "//", whole, self.analyzer.linear(remainder.b))
+            if self.open_part(quotient).terms:
+                waiting.append(remainder)
+            else:
+                equations.append((whole, self.evaluate(quotient) * remainder.b + self.values[remainder]))
+        self._remainders = waiting
+        return equations
+
+
+def left_inverse(
+    analyzer: Analyzer, indices: Sequence[Expr], variables: Collection[Var], results: Sequence[Expr]
+) -> dict[Var, Expr] | None:
+    """The variables in terms of `results`, if the indices provably determine them all; otherwise None."""
+    symbols = [Var(f"x{axis}") for axis in range(len(indices))]
+    guess = solve(analyzer, list(zip(indices, symbols)), variables)
+    inverse = {}
+    for var in variables:
+        value = guess[var] if var in guess else analyzer.simplify(var)
+        if not value.vars.isdisjoint(variables):
+            return None
+        if not analyzer.equal(substitute(value, dict(zip(symbols, indices))), var):
+            return None
+        inverse[var] = substitute(value, dict(zip(symbols, results)))
+    return inverse

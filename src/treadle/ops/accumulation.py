@@ -14,11 +14,11 @@ def widened(value: Expr) -> Expr:
 
 
 def compute_as(
-    dtype: str, shape: Sequence[Any], element: Callable[..., Expr], name: str, axes: Sequence[str] | None = None
+    dtype: str | None, shape: Sequence[Any], element: Callable[..., Expr], name: str, axes: Sequence[str] | None = None
 ) -> te.Tensor:
-    """`te.compute`, followed by a cast if the elements are not of `dtype`."""
+    """`te.compute`, followed by a cast if the elements are not of `dtype`. None takes them as they are."""
     result = te.compute(shape, element, name, varargs_names=axes)
-    if result.dtype == dtype:
+    if dtype in (None, result.dtype):
         return result
     return te.compute(shape, lambda *index: result[index].astype(dtype), f"{name}_cast")
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
+
+import numpy as np
 
 from treadle import te
 from treadle.errors import ScriptError
@@ -56,11 +59,29 @@ class TensorOperator(Operator):
         return tuple(results) if isinstance(results, tuple | list) else (results,)
 
     def infer(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
-        return tuple(TensorType(result.shape, result.dtype) for result in self.define(placeholders(args), attrs))
+        return _result_types(
+            self, tuple(args), tuple((key, _frozen(value), type(value)) for key, value in attrs.items())
+        )
 
     def to_prim_func(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> PrimFunc:
         inputs = placeholders(args)
         return te.create_prim_func([*inputs, *self.define(inputs, attrs)])
+
+
+@lru_cache(maxsize=2048)
+def _result_types(op: TensorOperator, args: tuple[TensorType, ...], attrs: tuple) -> tuple[TensorType, ...]:
+    """Models repeat their layers, and passes rebuild the graph. Each attribute has its type, since 1 == 1.0."""
+    results = op.define(placeholders(args), {key: value for key, value, _ in attrs})
+    return tuple(TensorType(result.shape, result.dtype) for result in results)
+
+
+def require_dtype(what: str, dtypes: Collection[str], *operands: Any) -> None:
+    """The tensors among `operands` must share one dtype, of those given."""
+    found = list(dict.fromkeys(x.dtype for x in operands if isinstance(x, te.Tensor)))
+    if len(found) > 1:
+        raise ScriptError(f"{what} of {' and '.join(found)}: cast one of them with astype")
+    if found and found[0] not in dtypes:
+        raise ScriptError(f"{what} cannot be of {found[0]}, only of {', '.join(dtypes)}")
 
 
 def placeholders(types: Sequence[TensorType]) -> list[te.Tensor]:
@@ -69,6 +90,7 @@ def placeholders(types: Sequence[TensorType]) -> list[te.Tensor]:
 
 
 def _frozen(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else value
 
 

@@ -25,7 +25,7 @@ def _pool(
     neutral: Any,
     names: tuple[str, str],
 ) -> Tensor:
-    """The stage that folds each window. `layouts` are the input's and the result's; `names` the padding's and its own."""
+    """Folds each window. `layouts` are the input's and the result's; `names` are the padding's and the result's."""
     batch, channels, *image = relayout(data.shape, layouts[0], "NCHW")
     output = window.output_shape(image, ceil_mode)
     if ceil_mode:  # the last window may hang over the padding that was asked for

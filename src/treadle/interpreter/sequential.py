@@ -1,0 +1,284 @@
+"""Running a `PrimFunc` one statement at a time, in program order, whatever the kinds of its loops.
+
+Each statement and expression is first turned into a closure over a frame: a list that holds every variable and array.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import InputError, ScriptError, UnsupportedError
+from treadle.interpreter.arguments import bind, failure
+from treadle.interpreter.scalars import operation, scalar, undefined
+from treadle.ir.expr import TRUE, ZERO, Buffer, Call, Const, Expr, Load, Select, Var
+from treadle.ir.stmt import (
+    Allocate,
+    Assert,
+    AxisKind,
+    Block,
+    Body,
+    Evaluate,
+    For,
+    If,
+    Let,
+    Match,
+    PrimFunc,
+    Stmt,
+    Store,
+    While,
+)
+from treadle.ir.visit import subexpressions
+
+Frame = list[Any]
+Code = Callable[[Frame], Any]
+
+
+def run_func(func: PrimFunc, args: Sequence[Any]) -> None:
+    arrays, sizes = bind(func.params, args)
+    compiler = _Compiler()
+    given = {compiler.declare(buffer): array for buffer, array in arrays.items()}
+    given |= {compiler.declare(var): scalar(value, var.dtype) for var, value in sizes.items()}
+    code = compiler.body(func.body)
+    for buffer, array in arrays.items():
+        if buffer in compiler.written:
+            if not array.flags.writeable:
+                raise InputError(f"{buffer.name} is written, but its array is read-only")
+            for other, other_array in arrays.items():
+                if other is not buffer and np.shares_memory(array, other_array):
+                    raise InputError(f"{buffer.name} is written, so its array may not overlap that of {other.name}")
+    code([given.get(slot) for slot in range(compiler.slot_count)])
+
+
+def _in_turn(steps: Sequence[Code]) -> Code:
+    def run(frame: Frame) -> None:
+        for step in steps:
+            step(frame)
+
+    return steps[0] if len(steps) == 1 else run
+
+
+def _out_of_range(buffer: Buffer, index: Sequence[Any], array: np.ndarray) -> InputError:
+    return InputError(f"index {list(map(int, index))} is out of range for {buffer.name}, of shape {list(array.shape)}")
+
+
+class _Compiler:
+    """Knows which names are in scope, and the slot of each in the frame."""
+
+    def __init__(self) -> None:
+        self.slot_count = 0
+        self.written: set[Buffer] = set()
+        self._slots: dict[Any, int] = {}
+        self._views: dict[Buffer, tuple[Buffer, Expr, tuple[Expr, ...]]] = {}
+
+    def _new_slot(self) -> int:
+        self.slot_count += 1
+        return self.slot_count - 1
+
+    def declare(self, name: Var | Buffer) -> int:
+        self._slots[name] = self._new_slot()
+        return self._slots[name]
+
+    def _slot(self, name: Var | Buffer) -> int:
+        if name not in self._slots:
+            raise ScriptError(f"{name.name} is used where it is not defined")
+        return self._slots[name]
+
+    def _layout(self, buffer: Buffer) -> tuple[Buffer, Expr, tuple[Expr, ...]]:
+        """The buffer whose memory this one is, and its offset and strides there."""
+        return self._views.get(buffer) or (buffer, ZERO, buffer.element_strides)
+
+    def value(self, root: Expr) -> Code:
+        """A part that occurs twice is computed once: as a tree, a chain of squarings would take exponential time."""
+        uses = Counter(operand for part in subexpressions(root) for operand in part.operands)
+        kept = {part: self._new_slot() for part, count in uses.items() if count > 1 and part.operands}
+        codes: dict[Expr, Code] = {}
+        for part in subexpressions(root):
+            code = self._operation(part, [codes[operand] for operand in part.operands])
+            codes[part] = _remembered(code, kept[part]) if part in kept else code
+        code, slots = codes[root], list(kept.values())
+
+        def afresh(frame: Frame) -> Any:
+            for slot in slots:
+                frame[slot] = None
+            return code(frame)
+
+        return afresh if slots else code
+
+    def _operation(self, expr: Expr, operands: list[Code]) -> Code:
+        if isinstance(expr, Const):
+            number = scalar(expr.value, expr.dtype)
+            return lambda _: number
+        if isinstance(expr, Var):
+            slot = self._slot(expr)
+            return lambda frame: frame[slot]
+        if isinstance(expr, Load):
+            return _load(expr.buffer, self._slot(expr.buffer), operands)
+        if isinstance(expr, Select):
+            condition, then, otherwise = operands
+            return lambda frame: then(frame) if condition(frame) else otherwise(frame)
+        function = operation(expr)
+        if len(operands) == 2:
+            a, b = operands
+            return lambda frame: function(a(frame), b(frame))
+        return lambda frame: function(*[operand(frame) for operand in operands])
+
+    def _assign(self, var: Var, expr: Expr) -> Code:
+        value, slot = self.value(expr), self.declare(var)
+
+        def assign(frame: Frame) -> None:
+            frame[slot] = value(frame)
+
+        return assign
+
+    def body(self, body: Body) -> Code:
+        outside = dict(self._slots)
+        steps = [self._statement(stmt) for stmt in body]
+        self._slots = outside
+        return _in_turn(steps)
+
+    def _statement(self, stmt: Stmt) -> Code:
+        match stmt:
+            case Store(buffer, indices, value):
+                self.written.add(self._layout(buffer)[0])
+                return _store(buffer, self._slot(buffer), list(map(self.value, indices)), self.value(value))
+            case Let(var, value):
+                return self._assign(var, value)
+            case Allocate(buffer):
+                return self._allocate(buffer)
+            case Evaluate(Call("prefetch")):
+                return lambda _: None
+            case Evaluate(value):
+                return self.value(value)
+            case Assert():
+                return self._assertion(stmt)
+            case If(condition, body, otherwise):
+                test, then, other = self.value(condition), self.body(body), self.body(otherwise)
+                return lambda frame: then(frame) if test(frame) else other(frame)
+            case While(condition, body):
+                return _repeat(self.value(condition), self.body(body))
+            case For() | Block():
+                outside = dict(self._slots)
+                code = self._loop(stmt) if isinstance(stmt, For) else self._block(stmt)
+                self._slots = outside
+                return code
+        raise UnsupportedError(f"the interpreter cannot run a {type(stmt).__name__}")
+
+    def _allocate(self, buffer: Buffer) -> Code:
+        shape, slot = list(map(self.value, buffer.shape)), self.declare(buffer)
+
+        def allocate(frame: Frame) -> None:
+            frame[slot] = undefined([max(size(frame), 0) for size in shape], buffer.dtype)
+
+        return allocate
+
+    def _assertion(self, assertion: Assert) -> Code:
+        condition, values = self.value(assertion.condition), list(map(self.value, assertion.values))
+
+        def check(frame: Frame) -> None:
+            if not condition(frame):
+                raise failure(assertion, [value(frame) for value in values])
+
+        return check
+
+    def _loop(self, loop: For) -> Code:
+        start, extent = self.value(loop.start), self.value(loop.extent)
+        slot = self.declare(loop.var)
+        body = self.body(loop.body)
+
+        def run(frame: Frame) -> None:
+            first = start(frame)
+            for value in np.arange(first, first + extent(frame)):
+                frame[slot] = value
+                body(frame)
+
+        return run
+
+    def _block(self, block: Block) -> Code:
+        predicate = self.value(block.predicate)
+        steps = [self._assign(axis.var, axis.value) for axis in block.axes]
+        steps += [step for match in block.matches for step in self._match(match)]
+        if block.init:
+            at_start = [self.value(axis.var == axis.start) for axis in block.axes_of(AxisKind.REDUCE)]
+            steps.append(_guarded(at_start, self.body(block.init)))
+        code = _in_turn([*steps, self.body(block.body)])
+        return code if block.predicate is TRUE else _guarded([predicate], code)
+
+    def _match(self, match: Match) -> list[Code]:
+        buffer, region = match.buffer, match.source
+        dropped = len(region.extents) - len(buffer.shape)
+        starts, extents = list(map(self.value, region.starts)), list(map(self.value, region.extents))
+        source, slot = self._slot(region.buffer), self.declare(buffer)
+
+        def view(frame: Frame) -> None:
+            array, corner = frame[source], [start(frame) for start in starts]
+            if any(i < 0 for i in corner) or any(i >= size for i, size in zip(corner[:dropped], array.shape)):
+                raise _out_of_range(region.buffer, corner, array)
+            # A box that overhangs its buffer is cut short, so that only an access to the overhang is an error.
+            box = [slice(i, i + extent(frame)) for i, extent in zip(corner[dropped:], extents[dropped:])]
+            frame[slot] = array[(*corner[:dropped], *box, ...)]
+
+        owner, offset, strides = self._layout(region.buffer)
+        offset = sum((start * stride for start, stride in zip(region.starts, strides)), offset)
+        self._views[buffer] = owner, offset, strides[dropped:]
+        declared = [*zip(buffer.shape, region.extents[dropped:]), *zip(buffer.strides or (), strides[dropped:])]
+        steps: list[Code] = [view]
+        for name, value in (*declared, (buffer.elem_offset, offset)):
+            if isinstance(name, Var) and name not in self._slots:
+                steps.append(self._assign(name, value))
+        return steps
+
+
+def _remembered(code: Code, slot: int) -> Code:
+    def recall(frame: Frame) -> Any:
+        if frame[slot] is None:
+            frame[slot] = code(frame)
+        return frame[slot]
+
+    return recall
+
+
+def _guarded(conditions: Sequence[Code], code: Code) -> Code:
+    def run(frame: Frame) -> None:
+        for condition in conditions:
+            if not condition(frame):
+                return
+        code(frame)
+
+    return run
+
+
+def _repeat(condition: Code, body: Code) -> Code:
+    def run(frame: Frame) -> None:
+        while condition(frame):
+            body(frame)
+
+    return run
+
+
+def _place(buffer: Buffer, slot: int, indices: Sequence[Code]) -> Code:
+    """The index of an element that exists. NumPy alone would let a negative one count from the end."""
+
+    def place(frame: Frame) -> tuple:
+        index = tuple([i(frame) for i in indices])
+        for i, size in zip(index, frame[slot].shape):
+            if not 0 <= i < size:
+                raise _out_of_range(buffer, index, frame[slot])
+        return index
+
+    return place
+
+
+def _load(buffer: Buffer, slot: int, indices: Sequence[Code]) -> Code:
+    place = _place(buffer, slot, indices)
+    return lambda frame: frame[slot][place(frame)]
+
+
+def _store(buffer: Buffer, slot: int, indices: Sequence[Code], value: Code) -> Code:
+    place = _place(buffer, slot, indices)
+
+    def store(frame: Frame) -> None:
+        frame[slot][place(frame)] = value(frame)
+
+    return store

@@ -1,0 +1,1 @@
+"""Graph passes. `pipeline` lists them in the order in which they run."""

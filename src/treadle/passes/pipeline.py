@@ -1,0 +1,52 @@
+"""The graph passes, in the order in which they run."""
+
+from collections.abc import Callable
+from functools import partial
+
+from treadle.errors import UnsupportedError
+from treadle.ir.graph import Graph
+from treadle.ir.module import Module
+from treadle.passes.batch_norm_folding import fold_batch_norms
+from treadle.passes.common_subexpressions import eliminate_common_subexpressions
+from treadle.passes.constant_folding import fold_constants
+from treadle.passes.dead_code import eliminate_dead_code
+from treadle.passes.layout import choose_layout
+from treadle.passes.legalization import fuse_and_legalize
+from treadle.passes.recording import run_pass
+from treadle.passes.reshape_sinking import sink_reshapes
+from treadle.passes.simplification import simplify_graph
+from treadle.target import Target, as_target
+
+GRAPH_PASSES = (
+    eliminate_dead_code,
+    fold_constants,
+    simplify_graph,
+    eliminate_common_subexpressions,
+    fold_batch_norms,
+    choose_layout,
+    simplify_graph,  # folds the permutes of constants that layout made, and turns those of unit axes into views
+    sink_reshapes,
+    eliminate_common_subexpressions,  # an input that two convolutions read is permuted once
+)
+
+
+def get_pipeline(target: Target | str = "cpu", precision: str = "float32") -> Callable[[Module], Module]:
+    """The function that optimises a module's graphs and turns their operators into kernels, not yet scheduled.
+
+    Calls of kernels and the module's `PrimFunc`s are left as they are, so a second run changes nothing.
+    """
+    as_target(target)  # every CPU gets the same passes, but a malformed target is refused here
+    if precision != "float32":
+        raise UnsupportedError(f'precision {precision!r} is not implemented; use "float32"')
+    return _run
+
+
+def _run(mod: Module) -> Module:
+    for transform in GRAPH_PASSES:
+        mod = run_pass(transform.__name__, partial(_on_graphs, transform), mod)
+    return run_pass("fuse_and_legalize", fuse_and_legalize, mod)
+
+
+def _on_graphs(transform: Callable[[Graph], Graph], mod: Module) -> Module:
+    functions = {name: transform(func) if isinstance(func, Graph) else func for name, func in mod.functions.items()}
+    return Module(functions, mod.attrs)

@@ -1,0 +1,1 @@
+"""Loading and running compiled code. Nothing here knows the IR."""

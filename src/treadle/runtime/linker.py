@@ -1,0 +1,101 @@
+"""Linking position-independent x86-64 objects into this process.
+
+LLVM's own loader may put an object's sections too far apart for their 32-bit references, and links a missing symbol
+as null. Here everything is in one mapping, and a missing symbol is an error.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import struct
+from collections.abc import Sequence
+
+from treadle.errors import TargetError
+from treadle.runtime.elf import ObjectFile, Relocation, Symbol
+
+_ABSOLUTE_64, _RELATIVE_32, _CALL_32 = 1, 2, 4
+_THROUGH_TABLE = (9, 41, 42)  # R_X86_64_GOTPCREL, GOTPCRELX and REX_GOTPCRELX
+
+_STUB = struct.Struct("<Q8s")
+"""Each global symbol has its address, and then an instruction that jumps there, however far it is."""
+_JUMP = b"\xff\x25" + struct.pack("<i", -14)  # jmp *-14(%rip)
+
+
+class Library:
+    """Objects linked with each other and with the C library. Their memory is freed with this object."""
+
+    def __init__(self, objects: Sequence[bytes]) -> None:
+        files = [ObjectFile(code) for code in objects]
+        names = dict.fromkeys(symbol.name for file in files for symbol in file.symbols if symbol.is_global)
+        self._stubs = {name: index * _STUB.size for index, name in enumerate(names)}
+        self._starts: dict[tuple[ObjectFile, int], int] = {}
+        code_bytes = self._place(files, len(names) * _STUB.size, writable=False)
+        self._memory = mmap.mmap(-1, self._place(files, code_bytes, writable=True), flags=mmap.MAP_PRIVATE)
+        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._addresses = {
+            symbol.name: self._defined(file, symbol)
+            for file in files
+            for symbol in file.symbols
+            if symbol.is_global and symbol.section
+        }
+
+        for name, stub in self._stubs.items():
+            _STUB.pack_into(self._memory, stub, self._addresses.get(name) or _external_address(name), _JUMP)
+        for (file, number), start in self._starts.items():
+            self._memory[start : start + len(file.sections[number].data)] = file.sections[number].data
+        for file in files:
+            for relocation in file.relocations:
+                self._relocate(file, relocation)
+        self._starts.clear()
+        mprotect = ctypes.CDLL(None, use_errno=True).mprotect
+        if mprotect(ctypes.c_void_p(self._base), ctypes.c_size_t(code_bytes), mmap.PROT_READ | mmap.PROT_EXEC):
+            raise TargetError(f"this system does not let generated code run: {os.strerror(ctypes.get_errno())}")
+
+    def address(self, symbol: str) -> int:
+        return self._addresses[symbol]
+
+    def keep_forever(self) -> None:
+        """Leaves the code in memory even while the interpreter shuts down."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
+
+    def _place(self, files: Sequence[ObjectFile], end: int, writable: bool) -> int:
+        """Lays out the sections of one kind from `end` on, and returns the start of the next page."""
+        for file in files:
+            for number, section in file.sections.items():
+                if section.is_writable == writable:
+                    self._starts[file, number] = start = end + -end % section.alignment
+                    end = start + len(section.data)
+        return end + -end % mmap.PAGESIZE
+
+    def _defined(self, file: ObjectFile, symbol: Symbol) -> int:
+        return self._base + self._starts[file, symbol.section] + symbol.offset
+
+    def _relocate(self, file: ObjectFile, relocation: Relocation) -> None:
+        section, offset, kind, symbol, addend = relocation
+        place = self._starts[file, section] + offset
+        if kind in _THROUGH_TABLE:
+            target = self._base + self._stubs[symbol.name]
+        elif symbol.section:
+            target = self._defined(file, symbol)
+        else:
+            target = self._addresses.get(symbol.name) or self._base + self._stubs[symbol.name] + 8
+        if kind == _ABSOLUTE_64:
+            struct.pack_into("<Q", self._memory, place, target + addend)
+        elif kind in (_RELATIVE_32, _CALL_32, *_THROUGH_TABLE):
+            struct.pack_into("<i", self._memory, place, target + addend - self._base - place)
+        else:
+            raise TargetError(f"cannot link {symbol.name!r}: its relocation of type {kind} is not supported")
+
+
+def _external_address(name: str) -> int:
+    for library in (None, "libm.so.6"):
+        try:
+            return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0
+        except (AttributeError, OSError):
+            continue
+    raise TargetError(
+        f"the code calls {name!r}, which this process does not define; "
+        "load its library first, with ctypes.CDLL(path, ctypes.RTLD_GLOBAL)"
+    )

@@ -1,0 +1,173 @@
+"""Calling compiled code: from Python's arguments to one native call, and from its status to an exception."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle import dtype as dt
+from treadle.errors import InputError
+from treadle.runtime.abi import symbol
+from treadle.runtime.arena import Arena
+from treadle.runtime.linker import Library
+from treadle.runtime.pool import Context, new_context
+from treadle.runtime.signature import Signature, Sizes, addressable, as_array, require_disjoint, scalar_slot
+from treadle.target import Target
+
+ALLOCATE = object()
+"""In place of a written argument, asks for a new array."""
+
+_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(Context), ctypes.c_void_p, ctypes.c_void_p)
+_REMEMBERED_SHAPES = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What follows from the shapes of a call's arguments. `implicit` are the values of the signature's."""
+
+    implicit: tuple[int, ...]
+    workspace_bytes: int
+    shapes: tuple[tuple[int, ...], ...]
+    offset_bytes: tuple[int, ...]
+
+
+@dataclass(slots=True)
+class Call:
+    """Checked arguments, ready to run any number of times.
+
+    `given` has the caller's arrays and the new ones. `passed` has the same, or copies where the layout needs them.
+    """
+
+    layout: Layout
+    slots: ctypes.Array
+    given: list[Any]
+    passed: list[Any]
+
+
+class Program:
+    """A function in machine code, loaded on first use. Any number of threads may call it at once.
+
+    `weights` are passed between the parameters and the implicit sizes. `labels` say in errors what each launch is.
+    """
+
+    def __init__(
+        self,
+        objects: Sequence[bytes],
+        signature: Signature,
+        target: Target,
+        threads: int,
+        weights: Sequence[np.ndarray] = (),
+        labels: Sequence[str] = (),
+    ) -> None:
+        self.signature, self.target, self.threads = signature, target, threads
+        self._objects, self._weights, self._labels = objects, weights, labels
+        self._weight_addresses = [segment.ctypes.data for segment in weights]
+        self._slots = ctypes.c_int64 * (len(signature.parameters) + len(weights) + len(signature.implicit))
+        self._layouts: dict[tuple, Layout] = {}
+        self._idle: list[tuple[Context, Arena]] = []
+        self._library: Library | None = None
+        self._loading = threading.Lock()
+
+    def load(self) -> None:
+        self.target.require_runnable()
+        with self._loading:
+            if self._library is None:
+                library = Library(self._objects)
+                self._main = _FUNCTION(library.address(symbol(self.signature.name)))
+                self._measure = _FUNCTION(library.address(symbol(self.signature.measure)))
+                self._library = library
+
+    def prepare(self, arguments: Sequence[Any]) -> Call:
+        parameters = self.signature.parameters
+        if len(arguments) != len(parameters):
+            names = ", ".join(parameter.name for parameter in parameters)
+            raise InputError(f"{self.signature.name} takes {len(parameters)} arguments ({names}), not {len(arguments)}")
+        given, passed, key, arrays = list(arguments), list(arguments), [], []
+        for index, (parameter, argument) in enumerate(zip(parameters, arguments)):
+            if argument is ALLOCATE:
+                described: Any = None
+            elif parameter.is_scalar:
+                passed[index] = scalar_slot(parameter, argument)
+                described = passed[index] if parameter.dtype in dt.INTEGERS else None
+            else:
+                given[index] = as_array(parameter, argument)
+                array = passed[index] = addressable(parameter, given[index])
+                described = array.shape if parameter.strides is None else (array.shape, array.strides)
+                arrays.append((parameter, given[index]))
+            key.append(described)
+        require_disjoint(arrays)
+        layout = self._layouts.get(tuple(key))
+        if layout is None:
+            if len(self._layouts) >= _REMEMBERED_SHAPES:
+                self._layouts.clear()
+            layout = self._layouts[tuple(key)] = self._lay_out(passed)
+        slots = []
+        for index, (parameter, value) in enumerate(zip(parameters, passed)):
+            if value is ALLOCATE:
+                value = given[index] = passed[index] = _allocate(parameter.name, layout.shapes[index], parameter.dtype)
+            slots.append(value if parameter.is_scalar else value.ctypes.data - layout.offset_bytes[index])
+        return Call(layout, self._slots(*slots, *self._weight_addresses, *layout.implicit), given, passed)
+
+    def run(self, call: Call, times: np.ndarray | None = None) -> None:
+        """Makes the native call. Each launch adds its nanoseconds to its element of `times`."""
+        try:
+            context, arena = self._idle.pop()
+        except IndexError:
+            context, arena = new_context(self.threads), Arena()
+        try:
+            context.times = 0 if times is None else times.ctypes.data
+            context.call_index = -1
+            if self._main(context, arena.reserve(call.layout.workspace_bytes), call.slots):
+                place = f"{self._labels[context.call_index]}: " if context.call_index >= 0 else ""
+                raise InputError(place + _message(context))
+        finally:
+            self._idle.append((context, arena))
+        for parameter, given, passed in zip(self.signature.parameters, call.given, call.passed):
+            if parameter.is_written and given is not passed:
+                given[...] = passed
+
+    def _lay_out(self, passed: Sequence[Any]) -> Layout:
+        if self._library is None:
+            self.load()
+        signature, sizes = self.signature, Sizes()
+        pairs = [pair for pair in zip(signature.parameters, passed) if pair[1] is not ALLOCATE]
+        scalars = {p.name: value for p, value in pairs if p.is_scalar and p.dtype in dt.INTEGERS}
+        arrays = [(p, array) for p, array in pairs if not p.is_scalar]
+        for name, value in scalars.items():
+            sizes.define(name, value, "the argument of that name")
+        for parameter, array in arrays:
+            sizes.match(parameter, array)
+        # Only an element offset is left unbound, and the address of an array already includes it.
+        implicit = tuple(sizes.values.setdefault(name, 0) for name in signature.implicit)
+
+        results = (ctypes.c_int64 * (1 + len(signature.computed)))()
+        slots = (ctypes.addressof(results), *implicit, *scalars.values())
+        context = new_context(self.threads)
+        if self._measure(context, None, (ctypes.c_int64 * len(slots))(*slots)):
+            raise InputError(_message(context))
+        for name, value in zip(signature.computed, results[1:]):
+            sizes.define(name, value, "the other dimensions")
+        for parameter, array in arrays:
+            sizes.match(parameter, array)
+        shapes = tuple(tuple(map(sizes.of, p.shape)) for p in signature.parameters)
+        offsets = tuple(sizes.of(p.elem_offset) * dt.itemsize(p.dtype) for p in signature.parameters)
+        return Layout(implicit, results[0], shapes, offsets)
+
+
+def _allocate(name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    try:
+        return np.empty(shape, dt.to_numpy(dtype))
+    except (MemoryError, ValueError):
+        raise InputError(f"{name!r} would have shape {shape}, which is too large to allocate") from None
+
+
+def _message(context: Context) -> str:
+    message = ctypes.string_at(context.error_message).decode(errors="replace")
+    for index, value in enumerate((context.error_value0, context.error_value1, context.error_value2)):
+        message = message.replace(f"{{{index}}}", str(value))
+    return message

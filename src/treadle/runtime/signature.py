@@ -1,0 +1,151 @@
+"""What a compiled function takes, and checking a caller's arguments against it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle import dtype as dt
+from treadle.errors import InputError
+
+Dimension: TypeAlias = int | str
+"""A number, or the name of a size that is known at the call."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An array, or a scalar if `is_scalar`. It is row-major unless it has `strides`, which count elements."""
+
+    name: str
+    shape: tuple[Dimension, ...]
+    dtype: str
+    is_written: bool = field(default=False, repr=False)
+    is_scalar: bool = field(default=False, repr=False)
+    strides: tuple[Dimension, ...] | None = field(default=None, repr=False)
+    elem_offset: Dimension = field(default=0, repr=False)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A function's name and parameters, and the sizes in their shapes.
+
+    The `implicit` sizes come from the arrays, and are passed after the parameters. The function named `measure` takes
+    an int64 array, the implicit sizes and the integer scalars. It checks them, and writes the bytes of workspace
+    needed and then the `computed` sizes.
+    """
+
+    name: str
+    measure: str
+    parameters: tuple[Parameter, ...]
+    implicit: tuple[str, ...]
+    computed: tuple[str, ...]
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> Signature:
+        """The reverse of `dataclasses.asdict` and a trip through JSON."""
+
+        def with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+
+        parameters = [Parameter(**with_tuples(parameter)) for parameter in data["parameters"]]
+        return Signature(**with_tuples({**data, "parameters": parameters}))
+
+
+def as_array(parameter: Parameter, value: Any) -> np.ndarray:
+    """The caller's own memory as a NumPy array, whose dtype and rank are the parameter's."""
+    if not isinstance(value, np.ndarray):
+        value = _foreign_array(parameter, value)
+    dtype = dt.to_numpy(parameter.dtype)
+    if value.dtype != dtype and (value.dtype.isnative or value.dtype.newbyteorder() != dtype):
+        raise InputError(f"{parameter.name!r} must be {parameter.dtype}, not {value.dtype}; convert it with astype")
+    if value.ndim != len(parameter.shape):
+        raise _wrong_shape(parameter, value)
+    if parameter.is_written and not value.flags.writeable:
+        raise InputError(f"{parameter.name!r} is written to, but its array is read-only")
+    return value
+
+
+def _foreign_array(parameter: Parameter, value: Any) -> np.ndarray:
+    if isinstance(value, np.generic) and not parameter.is_written:
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise InputError(f"{parameter.name!r} must be a NumPy or DLPack array, not {type(value).__name__}")
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{parameter.name!r} cannot be read as an array in this CPU's memory: {error}") from None
+
+
+def addressable(parameter: Parameter, array: np.ndarray) -> np.ndarray:
+    """The array itself if compiled code can use its memory, and otherwise a copy."""
+    flags = array.flags
+    if flags.aligned and array.dtype.isnative and (flags.c_contiguous or parameter.strides is not None):
+        return array
+    return np.array(array, dt.to_numpy(parameter.dtype), order="C")
+
+
+def scalar_slot(parameter: Parameter, value: Any) -> int:
+    """The 8 bytes that pass a scalar, as a signed integer."""
+    if parameter.dtype in dt.FLOATS:
+        if isinstance(value, Real) or getattr(value, "dtype", None) == dt.to_numpy(parameter.dtype):
+            return struct.unpack("q", struct.pack("d", dt.represent(value, parameter.dtype)))[0]
+    elif isinstance(value, Integral | np.bool_):
+        least, greatest = dt.limits(parameter.dtype)
+        if least <= int(value) <= greatest:
+            return int(dt.represent(value, "int64"))
+    raise InputError(f"{parameter.name!r} must be a number that {parameter.dtype} can hold, not {value!r}")
+
+
+def require_disjoint(arrays: Sequence[tuple[Parameter, np.ndarray]]) -> None:
+    """Refuses a written array that shares memory with another argument."""
+    for index, (parameter, array) in enumerate(arrays):
+        if parameter.is_written:
+            for other_index, (other, other_array) in enumerate(arrays):
+                if other_index != index and np.shares_memory(array, other_array):
+                    raise InputError(f"{parameter.name!r} is written to, but overlaps {other.name!r}; pass a copy")
+
+
+class Sizes:
+    """The values that one call gives to the named sizes."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, int] = {}
+        self._origins: dict[str, str] = {}
+
+    def define(self, name: str, value: int, origin: str) -> None:
+        self.values[name], self._origins[name] = value, origin
+
+    def of(self, dimension: Dimension) -> int:
+        return dimension if isinstance(dimension, int) else self.values[dimension]
+
+    def match(self, parameter: Parameter, array: np.ndarray) -> None:
+        """Binds the sizes that the array is the first to give, and checks the others."""
+        for axis, (dimension, size) in enumerate(zip(parameter.shape, array.shape)):
+            if isinstance(dimension, str):
+                self._bind(dimension, size, f"axis {axis} of {parameter.name!r}")
+            elif dimension != size:
+                raise _wrong_shape(parameter, array)
+        for axis, (dimension, step) in enumerate(zip(parameter.strides or (), array.strides)):
+            stride = step // array.itemsize
+            if isinstance(dimension, str):
+                self._bind(dimension, stride, f"stride {axis} of {parameter.name!r}")
+            elif dimension != stride and array.shape[axis] > 1 and array.size:
+                raise InputError(f"stride {axis} of {parameter.name!r} must be {dimension} elements, not {stride}")
+
+    def _bind(self, name: str, value: int, origin: str) -> None:
+        if name not in self.values:
+            self.define(name, value, origin)
+        elif self.values[name] != value:
+            raise InputError(
+                f"dimension {name!r} is {self.values[name]} according to {self._origins[name]}, "
+                f"but {value} according to {origin}"
+            )
+
+
+def _wrong_shape(parameter: Parameter, array: np.ndarray) -> InputError:
+    return InputError(f"{parameter.name!r} must have shape {parameter.shape}, not {array.shape}")

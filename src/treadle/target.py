@@ -1,0 +1,164 @@
+"""What a device can do. A CPU is known by its feature flags, since virtual machines misreport its name."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from treadle import dtype as dt
+from treadle.errors import TargetError
+
+_X86_FEATURES: dict[str, tuple[str, ...]] = {
+    "sse2": (), "popcnt": (), "bmi": (), "bmi2": (), "lzcnt": (), "amx-tile": (),
+    "sse3": ("sse2",), "ssse3": ("sse3",), "sse4.1": ("ssse3",), "sse4.2": ("sse4.1",),
+    "avx": ("sse4.2",), "avx2": ("avx",), "fma": ("avx",), "f16c": ("avx",), "avxvnni": ("avx2",),
+    "avx512f": ("avx2", "fma", "f16c"),
+    "avx512bw": ("avx512f",), "avx512cd": ("avx512f",), "avx512dq": ("avx512f",), "avx512vl": ("avx512f",),
+    "avx512vnni": ("avx512f",), "avx512vbmi": ("avx512bw",), "avx512bf16": ("avx512bw",), "avx512fp16": ("avx512bw",),
+    "amx-bf16": ("amx-tile",), "amx-int8": ("amx-tile",),
+}  # fmt: skip
+"""The flags that matter to generated code, each with those that LLVM takes it to imply."""
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "popcnt")
+_LEVELS = {"sse2": ("sse2",), "avx2": _AVX2, "avx512": (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512vl")}
+_NUMBERS = ("vector_bits", "vector_registers", "l1_bytes", "l2_bytes")
+_OPTIONS = ("isa", "features", *_NUMBERS)
+_PLANNED_KINDS = ("c", "cuda", "opencl")
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Target:
+    """The device to compile for: `Target("cpu")`, `Target("cpu --isa=avx2")` or `Target("cpu", isa="avx2")`.
+
+    `isa` is a level of the instruction set, and the host's flags are the default. `features` then adds and removes
+    flags, as in "+avxvnni,-fma". The four numbers, which schedules choose their tiles by, can each be overridden.
+    """
+
+    kind: str
+    triple: str
+    features: frozenset[str]
+    vector_bits: int
+    vector_registers: int
+    l1_bytes: int
+    l2_bytes: int
+
+    def __init__(self, text: str = "cpu", **options: Any) -> None:
+        kind, written = _parse(text)
+        options = written | {name: value for name, value in options.items() if value is not None}
+        for name in options:
+            if name not in _OPTIONS:
+                raise TargetError(f"a target has no option {name!r}; its options are {', '.join(_OPTIONS)}")
+        features = _choose_features(options.get("isa"), options.get("features", ()))
+        fields = {
+            "kind": kind,
+            "triple": f"{platform.machine()}-unknown-linux-gnu",
+            "features": features,
+            "vector_bits": 512 if "avx512f" in features else 256 if "avx" in features else 128,
+            "vector_registers": 32 if "avx512f" in features else 16,
+            "l1_bytes": _cache_bytes(1, 32 << 10),
+            "l2_bytes": _cache_bytes(2, 512 << 10),
+        }
+        fields |= {name: _positive(name, options[name]) for name in _NUMBERS if name in options}
+        if fields["vector_bits"] not in (64, 128, 256, 512, 1024):
+            raise TargetError(f"vector_bits must be a power of two from 64 to 1024, not {fields['vector_bits']}")
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def lanes(self, dtype: str) -> int:
+        """How many elements fill a vector."""
+        return self.vector_bits // dt.BITS[dtype]
+
+    def require_runnable(self) -> None:
+        """Refuses a target whose code this machine cannot run."""
+        if missing := self.features - host_features():
+            raise TargetError(
+                f"this code was compiled for {', '.join(sorted(missing))}, which this CPU lacks; "
+                'compile with target="cpu" to run it here'
+            )
+
+    def __str__(self) -> str:
+        """Text that gives an equal target on any host."""
+        numbers = " ".join(f"--{name.replace('_', '-')}={getattr(self, name)}" for name in _NUMBERS)
+        return f"{self.kind} --isa=sse2 --features={','.join(sorted(self.features))} {numbers}"
+
+    def __repr__(self) -> str:
+        return f"Target({str(self)!r})"
+
+
+def as_target(target: Target | str) -> Target:
+    return target if isinstance(target, Target) else Target(target)
+
+
+@cache
+def host_features() -> frozenset[str]:
+    """The flags that both this CPU and the operating system support."""
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise TargetError(f"Treadle runs on x86-64 Linux, and this is {platform.machine()} {platform.system()}")
+    import llvmlite.binding as llvm
+
+    reported = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    # A hypervisor can hide a flag and leave those that imply it, which would turn it on again in LLVM.
+    return frozenset(name for name in _X86_FEATURES if _implied(name) <= reported)
+
+
+def _parse(text: str) -> tuple[str, dict[str, Any]]:
+    if not isinstance(text, str) or not text.split():
+        raise TargetError(f'a target is a Target or text such as "cpu --isa=avx2", not {text!r}')
+    kind, *words = text.split()
+    if kind != "cpu":
+        problem = "is not implemented yet" if kind in _PLANNED_KINDS else "is unknown"
+        raise TargetError(f'target {kind!r} {problem}; use "cpu"')
+    options = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not name.startswith("--") or not equals:
+            raise TargetError(f"cannot read {word!r} in target {text!r}; an option looks like --isa=avx2")
+        options[name[2:].replace("-", "_")] = value
+    return kind, options
+
+
+def _implied(feature: str) -> set[str]:
+    return {feature}.union(*map(_implied, _X86_FEATURES[feature]))
+
+
+def _choose_features(isa: Any, changes: Any) -> frozenset[str]:
+    if isa is not None and isa not in tuple(_LEVELS):
+        raise TargetError(f"there is no isa {isa!r}; the levels are {', '.join(_LEVELS)}")
+    features = set(host_features()) if isa is None else set().union(*map(_implied, _LEVELS[isa]))
+    if not isinstance(changes, Iterable):
+        raise TargetError(f'features are flags to add or remove, such as "+avxvnni,-fma", not {changes!r}')
+    for change in changes.split(",") if isinstance(changes, str) else map(str, changes):
+        name = change[1:] if change.startswith(("+", "-")) else change
+        if name not in _X86_FEATURES:
+            raise TargetError(f"there is no feature {name!r}; the features are {', '.join(sorted(_X86_FEATURES))}")
+        if not change.startswith("-"):
+            features |= _implied(name)
+        elif name == "sse2":
+            raise TargetError("sse2 is part of x86-64, and cannot be removed")
+        else:
+            features = {feature for feature in features if name not in _implied(feature)}
+    return frozenset(features)
+
+
+def _positive(name: str, value: Any) -> int:
+    text = str(value)
+    if not (text.isascii() and text.isdigit() and len(text) < 12 and int(text) > 0):
+        raise TargetError(f"{name} must be a positive whole number, not {value!r}")
+    return int(text)
+
+
+@cache
+def _cache_bytes(level: int, default: int) -> int:
+    """The size of one core's data cache."""
+    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            found, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            if int(found) == level and kind != "Instruction":
+                return int(size.removesuffix("K")) << 10 or default
+        except (OSError, ValueError):
+            continue
+    return default

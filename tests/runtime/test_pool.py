@@ -1,0 +1,52 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import counting_tasks
+import numpy as np
+import pytest
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+@pytest.mark.parametrize("count", [-5, 0, 1, 2, 7, 513, 100_003, 2**40 + 1, 2**63 - 1])
+def test_every_iteration_runs_once(threads, count):
+    assert counting_tasks.covers(threads, count)
+
+
+def test_teams_of_changing_size_from_several_python_threads():
+    def churn(seed):
+        rng = np.random.default_rng(seed)
+        return all(counting_tasks.covers(int(rng.integers(1, 7)), int(rng.integers(3000))) for _ in range(300))
+
+    with ThreadPoolExecutor(4) as executor:
+        assert all(executor.map(churn, range(4)))
+
+
+@pytest.mark.parametrize("failing", [0, 4321, 49_999])
+def test_a_failure_reaches_the_caller_and_the_pool_recovers(failing):
+    status, _, _, context = counting_tasks.run(4, 50_000, failing)
+    assert (status, context.error_value0) == (1, failing)
+    assert counting_tasks.covers(4, 50_000)
+
+
+def test_idle_workers_sleep_and_survive_fork_and_exit():
+    program = """
+import os, threading, time
+from counting_tasks import covers
+def threads(): return len(os.listdir("/proc/self/task"))
+assert covers(4, 10_000)
+time.sleep(0.3)
+start = time.process_time()
+time.sleep(0.2)
+assert time.process_time() - start < 0.02
+assert covers(4, 10_000)
+def forever():
+    while True: covers(4, 100_000)
+threading.Thread(target=forever, daemon=True).start()
+for _ in range(5):
+    if (child := os.fork()) == 0:
+        os._exit(0 if covers(3, 10_000) and threads() == 3 else 1)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(counting_tasks.__file__).parent, check=True, timeout=120)

@@ -1,0 +1,1 @@
+"""The ONNX importer. `importer.from_onnx` is its entry; importing anything else here imports `onnx`."""

@@ -1,0 +1,153 @@
+"""Converters of elementwise operators and activations."""
+
+import math
+from functools import partial, reduce
+
+from treadle import dtype as dt
+from treadle.errors import UnsupportedError
+from treadle.frontend.onnx.files import dtype_of
+from treadle.frontend.onnx.node import Node, converts, is_scalar_constant, scalar
+from treadle.ir.graph import Value
+
+_SAME_NAME = "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Floor Greater IsNaN Less Log Round"
+_SAME_NAME += " Sigmoid Sign Sin Sinh Sqrt Tan Tanh Where"
+_DIRECT = {op_type: op_type.lower() for op_type in _SAME_NAME.split()} | {
+    "Sub": "subtract", "Mul": "multiply", "Div": "divide", "Neg": "negative",
+    "GreaterOrEqual": "greater_equal", "LessOrEqual": "less_equal",
+    "And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Not": "logical_not",
+    "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor", "BitwiseNot": "bitwise_not",
+    "Relu": "nn.relu", "HardSwish": "nn.hardswish", "Softplus": "nn.softplus",
+}  # fmt: skip
+_WITH_ATTRIBUTES = {"LeakyRelu": ("alpha",), "Elu": ("alpha",), "HardSigmoid": ("alpha", "beta")}
+_VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
+
+
+@converts(*_DIRECT)
+def _direct(node: Node) -> Value:
+    return node.emit(_DIRECT[node.op_type], *node.inputs)
+
+
+@converts(*_WITH_ATTRIBUTES)
+def _activation(node: Node) -> Value:
+    attributes = {name: node.attribute(name) for name in _WITH_ATTRIBUTES[node.op_type]}
+    return node.emit(f"nn.{node.op_type.lower()}", node.input(), **attributes)
+
+
+@converts(*_VARIADIC)
+def _variadic(node: Node) -> Value:
+    return reduce(partial(node.emit, _VARIADIC[node.op_type]), node.inputs)
+
+
+@converts("Mean")
+def _mean(node: Node) -> Value:
+    dtype = node.input().dtype
+    total = reduce(partial(node.emit, "add"), [node.graph.cast(x, dt.accumulator(dtype)) for x in node.inputs])
+    return node.graph.cast(node.emit("divide", total, scalar(len(node.inputs), total.dtype)), dtype)
+
+
+@converts("Reciprocal")
+def _reciprocal(node: Node) -> Value:
+    return node.emit("divide", scalar(1, node.input().dtype), node.input())
+
+
+@converts("Mod")
+def _mod(node: Node) -> Value:
+    return node.emit("mod" if node.choice("fmod", (0, 1)) else "floor_mod", *node.inputs)
+
+
+@converts("BitShift")
+def _bit_shift(node: Node) -> Value:
+    return node.emit(f"{node.choice('direction', ('LEFT', 'RIGHT')).lower()}_shift", *node.inputs)
+
+
+@converts("Pow")
+def _pow(node: Node) -> Value:
+    x, y = node.inputs
+    if is_scalar_constant(y) and len(y.shape) <= len(x.shape):
+        exponent = node.number(1)
+        if exponent in (1, 2, 3, 4):
+            return reduce(partial(node.emit, "multiply"), [x] * int(exponent))
+        if exponent in (0.5, -0.5) and x.dtype in dt.FLOATS:
+            return node.emit("sqrt" if exponent > 0 else "rsqrt", x)
+    dtype = x.dtype if x.dtype == y.dtype and x.dtype in dt.FLOATS else "float64"
+    return node.graph.cast(node.emit("power", node.graph.cast(x, dtype), node.graph.cast(y, dtype)), x.dtype)
+
+
+@converts("Clip")
+def _clip(node: Node) -> Value:
+    x, bounds = node.input(), {"min": node.optional(1), "max": node.optional(2)}
+    if all(bound is None or is_scalar_constant(bound) for bound in bounds.values()):
+        return node.emit(
+            "clip", x, **{key: bound and node.number(i) for i, (key, bound) in enumerate(bounds.items(), 1)}
+        )
+    for op, bound in zip(("maximum", "minimum"), bounds.values()):
+        x = x if bound is None else node.emit(op, x, node.graph.reshape(bound, ()))
+    return x
+
+
+@converts("IsInf")
+def _is_inf(node: Node) -> Value:
+    x = node.input()
+    signs = [sign for sign, name in ((-1, "detect_negative"), (1, "detect_positive")) if node.attribute(name)]
+    if len(signs) == 2:
+        return node.emit("isinf", x)
+    return node.emit("equal", x, scalar(signs[0] * math.inf if signs else math.nan, x.dtype))
+
+
+@converts("Cast", "CastLike")
+def _cast(node: Node) -> Value:
+    node.ignore("saturate", "round_mode")  # these are about 8-bit floats
+    dtype = dtype_of(node.attribute("to"), "its result") if node.op_type == "Cast" else node.input(1).dtype
+    return node.graph.cast(node.input(), dtype)
+
+
+@converts("Identity")
+def _identity(node: Node) -> Value:
+    return node.input()
+
+
+@converts("Dropout")
+def _dropout(node: Node) -> tuple[Value, ...]:
+    node.ignore("ratio", "seed")
+    if node.number(2, False):
+        raise UnsupportedError("training_mode is not supported; export the model for inference")
+    x = node.input()
+    return (x, node.emit("ones", shape=x.shape, dtype="bool")) if any(node.outputs[1:]) else (x,)
+
+
+@converts("Gelu")
+def _gelu(node: Node) -> Value:
+    return node.emit(
+        "nn.gelu" if node.choice("approximate", ("none", "tanh")) == "none" else "nn.gelu_tanh", node.input()
+    )
+
+
+@converts("PRelu")
+def _prelu(node: Node) -> Value:
+    x, slope = node.inputs
+    return node.emit("where", node.emit("less", x, scalar(0, x.dtype)), node.emit("multiply", x, slope), x)
+
+
+@converts("Selu")
+def _selu(node: Node) -> Value:
+    unit = node.emit("nn.elu", node.input(), alpha=node.attribute("alpha"))
+    return node.emit("multiply", unit, scalar(node.attribute("gamma"), unit.dtype))
+
+
+@converts("Swish")
+def _swish(node: Node) -> Value:
+    x, alpha = node.input(), node.attribute("alpha")
+    if alpha == 1:
+        return node.emit("nn.silu", x)
+    return node.emit("multiply", x, node.emit("sigmoid", node.emit("multiply", x, scalar(alpha, x.dtype))))
+
+
+@converts("Mish")
+def _mish(node: Node) -> Value:
+    return node.emit("multiply", node.input(), node.emit("tanh", node.emit("nn.softplus", node.input())))
+
+
+@converts("Softsign")
+def _softsign(node: Node) -> Value:
+    x = node.input()
+    return node.emit("divide", x, node.emit("add", node.emit("abs", x), scalar(1, x.dtype)))

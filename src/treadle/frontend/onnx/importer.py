@@ -1,0 +1,26 @@
+"""`from_onnx`. This module loads `onnx` only when it is called, since that takes a while."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.ir.module import Module
+
+
+def from_onnx(
+    model: Any, shapes: Mapping[str, Sequence[int]] | None = None, outputs: Sequence[str] | None = None
+) -> Module:
+    """The module whose "main" computes an ONNX model, given as a path or an `onnx.ModelProto`.
+
+    `shapes` fixes the shapes of inputs by name; other sizes stay symbolic. `outputs` names the tensors to compute, in
+    place of the model's own outputs. The module's attribute "source_files" lists the external weight files it reads.
+    """
+    from treadle.frontend.onnx.conversion import convert
+    from treadle.frontend.onnx.files import ModelFile
+
+    if not isinstance(shapes, Mapping | None):
+        raise InputError(f"shapes must map the names of inputs to their shapes, but is {shapes!r}")
+    file = ModelFile(model)
+    names = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
+    graph = convert(file, shapes or {}, names)
+    return Module({"main": graph}, {"source_files": file.external_paths})

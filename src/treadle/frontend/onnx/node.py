@@ -1,0 +1,171 @@
+"""One ONNX node as its converter sees it, and the table of converters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, NodeProto
+
+from treadle import dtype as dt
+from treadle.errors import ModelError, UnsupportedError
+from treadle.frontend.onnx.emitter import Emitter
+from treadle.frontend.onnx.files import ModelFile
+from treadle.frontend.onnx.folding import elements_of
+from treadle.ir.expr import Const, Expr
+from treadle.ir.graph import Constant, Value
+
+Converter = TypeVar("Converter", bound="Callable[[Node], Value | Sequence[Value]]")
+
+CONVERTERS: dict[str, Callable[[Node], Value | Sequence[Value]]] = {}
+"""For each operator of the default domain, the function that gives the results of a node."""
+
+
+def converts(*op_types: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(op_types, converter))
+        return converter
+
+    return register
+
+
+@dataclass(frozen=True)
+class _Schema:
+    """What one opset says of an operator. Reading it from `onnx` for every node would be slow."""
+
+    attribute_types: Mapping[str, int]
+    defaults: Mapping[str, Any]
+    required: frozenset[str]
+    inputs: range
+    input_names: Sequence[str]
+
+
+@cache
+def _schema(op_type: str, opset: int) -> _Schema:
+    try:
+        schema = onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        raise ModelError(f"opset {opset} has no such operator") from None
+    attributes = schema.attributes
+    return _Schema(
+        {name: int(each.type) for name, each in attributes.items()},
+        {name: _value(each.default_value) for name, each in attributes.items() if each.default_value.type},
+        frozenset(name for name, each in attributes.items() if each.required),
+        range(schema.min_input, schema.max_input + 1),
+        [each.name for each in schema.inputs],
+    )
+
+
+def _value(attribute: AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+class Node:
+    """A node's inputs and attributes. It notes which attributes are read, so that none is ignored."""
+
+    def __init__(
+        self, proto: NodeProto, opset: int, inputs: Sequence[Value | None], graph: Emitter, model: ModelFile
+    ) -> None:
+        self.op_type, self.opset, self.outputs = proto.op_type, opset, list(proto.output)
+        self.graph, self.emit, self.model = graph, graph.emit, model
+        self._schema, self._inputs = _schema(proto.op_type, opset), inputs
+        if len(inputs) not in self._schema.inputs:
+            raise ModelError(f"in opset {opset} it cannot have {len(inputs)} input(s)")
+        for attribute in proto.attribute:
+            if attribute.name not in self._schema.attribute_types:
+                raise UnsupportedError(f"the attribute {attribute.name!r} is not one that opset {opset} gives it")
+            if attribute.type != self._schema.attribute_types[attribute.name] or attribute.ref_attr_name:
+                raise ModelError(f"the attribute {attribute.name!r} is of the wrong type")
+        self._attributes = {attribute.name: _value(attribute) for attribute in proto.attribute}
+        if missing := self._schema.required - self._attributes.keys():
+            raise ModelError(f"the attribute {min(missing)!r} is missing")
+        self._unread = set(self._attributes)
+
+    def require_all_read(self) -> None:
+        if self._unread:
+            raise UnsupportedError(f"the attribute {min(self._unread)!r} is not supported")
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """An attribute as given; or else the default in the node's opset; or, if that names none, `default`."""
+        self._unread.discard(name)
+        return self._attributes.get(name, self._schema.defaults.get(name, default))
+
+    def choice(self, name: str, supported: Any) -> Any:
+        """An attribute that must be one of `supported`; the first of those if the opset has no such attribute."""
+        value = self.attribute(name, next(iter(supported)))
+        if value not in supported:
+            raise UnsupportedError(f"{name}={value!r} is not supported, only {', '.join(map(repr, supported))}")
+        return value
+
+    def ignore(self, *names: str) -> None:
+        """Accepts attributes that cannot change the result."""
+        self._unread.difference_update(names)
+
+    def optional(self, position: int) -> Value | None:
+        return self._inputs[position] if position < len(self._inputs) else None
+
+    def input(self, position: int = 0) -> Value:
+        if (value := self.optional(position)) is None:
+            raise ModelError(f"its input {self._input_name(position)} is missing")
+        return value
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.input(position) for position in range(len(self._inputs))]
+
+    def _input_name(self, position: int) -> str:
+        names = self._schema.input_names
+        return repr(names[min(position, len(names) - 1)])
+
+    def _not_known(self, position: int, what: str) -> UnsupportedError:
+        return UnsupportedError(f"its input {self._input_name(position)} must {what}")
+
+    def sizes(self, position: int) -> list[Expr]:
+        """The elements of an integer input, which may depend on symbolic sizes but not on data."""
+        value = self.input(position)
+        if value.dtype not in dt.INTEGERS:
+            raise ModelError(f"its input {self._input_name(position)} must hold integers, not {value.dtype}")
+        if (elements := elements_of(value)) is None:
+            raise self._not_known(position, "follow from constants and shapes, but is computed from data")
+        return list(elements)
+
+    def size(self, position: int) -> Expr:
+        return self._only(position, self.sizes(position))
+
+    def numbers(self, position: int) -> list[Any]:
+        """The elements of an input that must be constant."""
+        value = self.input(position)
+        if not isinstance(value, Constant):
+            raise self._not_known(position, "be a constant; if it depends on symbolic sizes, fix those with shapes")
+        return [Const(x, value.dtype).value for x in value.numpy().reshape(-1)]
+
+    def number(self, position: int, default: Any = None) -> Any:
+        """The one element of an input that must be constant; `default` if there is one and the input is left out."""
+        if default is not None and self.optional(position) is None:
+            return default
+        return self._only(position, self.numbers(position))
+
+    def _only(self, position: int, elements: Sequence[Any]) -> Any:
+        if len(elements) != 1:
+            raise ModelError(f"its input {self._input_name(position)} must have one element, not {len(elements)}")
+        return elements[0]
+
+    def axes(self, position: int, since: int) -> list[int] | None:
+        """The axes, if given: an attribute before opset `since`, and an input from then on."""
+        if self.opset < since:
+            return self.attribute("axes")
+        return None if self.optional(position) is None else list(map(int, self.numbers(position)))
+
+
+def scalar(value: Any, dtype: str) -> Constant:
+    return Constant.of(np.array(dt.represent(value, dtype), dt.to_numpy(dtype)))
+
+
+def is_scalar_constant(value: Value | None) -> bool:
+    return isinstance(value, Constant) and math.prod(value.type.static_shape or ()) == 1

@@ -1,0 +1,41 @@
+"""Converters of matrix products."""
+
+from treadle import dtype as dt
+from treadle.errors import ModelError
+from treadle.frontend.onnx.node import Node, converts, scalar
+from treadle.ir.graph import Value
+from treadle.ops.axes import with_item
+
+
+def _product(node: Node, a: Value, b: Value) -> Value:
+    if a.shape and b.shape and any(size.vars for size in (*a.shape, *b.shape)):
+        batch = node.graph.common_shape(a.shape[:-2], b.shape[:-2])
+        a, b = (node.graph.conform(x, [*batch, *x.shape[-2:]]) for x in (a, b))
+        rows = max(len(b.shape) - 2, 0)
+        depth = node.graph.agree(a.shape[-1], b.shape[rows])
+        a, b = node.graph.respell(a, (*a.shape[:-1], depth)), node.graph.respell(b, with_item(b.shape, rows, depth))
+    return node.emit("matmul", a, b)
+
+
+@converts("MatMul")
+def _matmul(node: Node) -> Value:
+    return _product(node, *node.inputs)
+
+
+@converts("Gemm")
+def _gemm(node: Node) -> Value:
+    def matrix(position: int, transposed: str) -> Value:
+        x = node.input(position)
+        if len(x.shape) != 2:
+            raise ModelError(f"it multiplies matrices, but is given a tensor of shape {list(x.shape)}")
+        return node.emit("permute_dims", x, axes=(1, 0)) if node.attribute(transposed) else x
+
+    def times(x: Value, factor: float) -> Value:
+        if factor == 1:
+            return x
+        wide = x if x.dtype in dt.FLOATS else node.graph.cast(x, "float64")
+        return node.graph.cast(node.emit("multiply", wide, scalar(factor, wide.dtype)), x.dtype)
+
+    result = times(_product(node, matrix(0, "transA"), matrix(1, "transB")), node.attribute("alpha"))
+    bias, beta = node.optional(2), node.attribute("beta")
+    return result if bias is None or beta == 0 else node.emit("add", result, times(bias, beta))

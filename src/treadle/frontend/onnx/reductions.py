@@ -1,0 +1,131 @@
+"""Converters of reductions, softmax and normalisations."""
+
+import math
+from collections.abc import Sequence
+
+from treadle import dtype as dt
+from treadle.arith.analyzer import equal
+from treadle.errors import ModelError, UnsupportedError
+from treadle.frontend.onnx.node import Node, converts, scalar
+from treadle.ir.expr import product
+from treadle.ir.graph import Value
+from treadle.ops.axes import position, positions
+
+_PLAIN = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min", "ReduceProd": "prod"}
+_AROUND_A_SUM = {
+    "ReduceL1": ("abs", None),
+    "ReduceL2": ("square", "sqrt"),
+    "ReduceSumSquare": ("square", None),
+    "ReduceLogSum": (None, "log"),
+}
+
+
+def _reduced_axes(node: Node) -> Sequence[int]:
+    axes, skip = node.axes(1, since=13 if node.op_type == "ReduceSum" else 18), node.attribute("noop_with_empty_axes")
+    return sorted(positions(axes or (() if skip else None), len(node.input().shape)))
+
+
+def _in_floats(node: Node) -> Value:
+    dtype = node.input().dtype
+    return node.graph.cast(node.input(), dt.accumulator(dtype) if dtype in dt.FLOATS else "float64")
+
+
+@converts(*_PLAIN)
+def _reduce(node: Node) -> Value:
+    axes, keepdims = _reduced_axes(node), bool(node.attribute("keepdims"))
+    return node.emit(_PLAIN[node.op_type], node.input(), axis=axes, keepdims=keepdims) if axes else node.input()
+
+
+@converts(*_AROUND_A_SUM)
+def _reduce_around_a_sum(node: Node) -> Value:
+    (before, after), dtype = _AROUND_A_SUM[node.op_type], node.input().dtype
+    x = _in_floats(node) if after or dtype in dt.FLOATS else node.input()
+    x = node.emit(before, x) if before else x
+    total = node.emit("sum", x, axis=_reduced_axes(node), keepdims=bool(node.attribute("keepdims")))
+    return node.graph.cast(node.emit(after, total) if after else total, dtype)
+
+
+@converts("ReduceLogSumExp")
+def _reduce_log_sum_exp(node: Node) -> Value:
+    x, axes, keepdims = _in_floats(node), _reduced_axes(node), bool(node.attribute("keepdims"))
+    peak = node.emit("max", x, axis=axes, keepdims=True)
+    shift = node.emit("where", node.emit("isfinite", peak), peak, scalar(0, x.dtype))
+    total = node.emit("sum", node.emit("exp", node.emit("subtract", x, shift)), axis=axes, keepdims=keepdims)
+    result = node.emit("add", node.emit("log", total), node.graph.respell(shift, total.shape))
+    return node.graph.cast(result, node.input().dtype)
+
+
+@converts("ArgMax", "ArgMin")
+def _arg_extreme(node: Node) -> Value:
+    keepdims, last = bool(node.attribute("keepdims")), bool(node.attribute("select_last_index"))
+    x = node.input()
+    axis = position(node.attribute("axis"), len(x.shape))
+    node.graph.require(x.shape[axis] > 0, "an empty axis has no greatest or least element")
+    return node.emit(node.op_type.lower(), x, axis=axis, keepdims=keepdims, select_last_index=last)
+
+
+@converts("CumSum")
+def _cumsum(node: Node) -> Value:
+    exclusive, reverse = bool(node.attribute("exclusive")), bool(node.attribute("reverse"))
+    return node.emit("cumsum", node.input(), axis=node.number(1), exclusive=exclusive, reverse=reverse)
+
+
+@converts("Softmax", "LogSoftmax")
+def _softmax(node: Node) -> Value:
+    x, op = node.input(), "nn.softmax" if node.op_type == "Softmax" else "nn.log_softmax"
+    axis = position(node.attribute("axis"), len(x.shape))
+    if node.opset >= 13:
+        return node.emit(op, x, axis=axis)
+    rows = node.graph.respell(x, (*x.shape[:axis], product(x.shape[axis:])))  # all the later axes counted as one
+    return node.graph.respell(node.emit(op, rows, axis=axis), x.shape)
+
+
+@converts("LayerNormalization", "RMSNormalization")
+def _layer_normalization(node: Node) -> Value:
+    node.choice("stash_type", (1,))
+    x, op = node.input(), "nn.layer_norm" if node.op_type == "LayerNormalization" else "nn.rms_norm"
+    axis = position(node.attribute("axis"), len(x.shape))
+    attributes = {"axes": list(range(axis, len(x.shape))), "epsilon": node.attribute("epsilon")}
+    parameters, row = [each for each in (node.input(1), node.optional(2)) if each is not None], x.shape[axis:]
+    if all(p.dtype == x.dtype and len(p.shape) == len(row) and all(map(equal, p.shape, row)) for p in parameters):
+        return node.emit(op, x, *parameters, **attributes)
+    result = node.graph.cast(node.emit(op, x, **attributes), parameters[0].dtype)
+    for combine, parameter in zip(("multiply", "add"), parameters):
+        result = node.emit(combine, result, parameter)
+    return result
+
+
+@converts("BatchNormalization")
+def _batch_normalization(node: Node) -> Value:
+    node.ignore("momentum")  # this updates the statistics in training
+    if node.attribute("training_mode") or any(node.outputs[1:]):
+        raise UnsupportedError("training mode is not supported; export the model for inference")
+    x, *parameters = node.inputs
+    channels = x if len(x.shape) > 1 else node.graph.reshape(x, (-1, 1))
+    result = node.emit("nn.batch_norm", channels, *parameters, axis=1, epsilon=node.attribute("epsilon"))
+    return node.graph.respell(result, x.shape)
+
+
+@converts("InstanceNormalization", "GroupNormalization")
+def _group_normalization(node: Node) -> Value:
+    node.choice("stash_type", (1,))
+    x, *parameters = node.inputs
+    if len(x.shape) < 2:
+        raise ModelError(f"a tensor of shape {list(x.shape)} has no channels")
+    groups, channels = node.attribute("num_groups", parameters[0].type.size), x.shape[1]
+    if node.op_type == "GroupNormalization" and node.opset < 21:  # a scale and a bias for each group, not each channel
+        columns = [node.graph.reshape(each, (groups, 1)) for each in parameters]
+        spread = [node.emit("broadcast_to", each, shape=(groups, channels // groups)) for each in columns]
+        parameters = [node.graph.reshape(each, [channels]) for each in spread]
+    axes, epsilon = list(range(2, len(x.shape))), node.attribute("epsilon")
+    return node.emit("nn.group_norm", x, *parameters, num_groups=groups, channel_axis=1, axes=axes, epsilon=epsilon)
+
+
+@converts("LpNormalization")
+def _lp_normalization(node: Node) -> Value:
+    x, order = _in_floats(node), node.choice("p", (2, 1))
+    terms = node.emit("abs" if order == 1 else "square", x)
+    norm = node.emit("sum", terms, axis=[node.attribute("axis")], keepdims=True)
+    norm = norm if order == 1 else node.emit("sqrt", norm)
+    divisor = node.emit("where", node.emit("equal", norm, scalar(0, x.dtype)), scalar(math.inf, x.dtype), norm)
+    return node.graph.cast(node.emit("divide", x, divisor), node.input().dtype)

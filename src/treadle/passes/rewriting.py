@@ -17,11 +17,13 @@ from treadle.passes.dead_code import eliminate_dead_code
 
 Replacement: TypeAlias = Value | tuple[Value, ...] | None
 Rule: TypeAlias = Callable[["Rewriter", OpCall, tuple[Value, ...]], Replacement]
+_Sources: TypeAlias = "list[str | _Sources]"
+"""Nested, so that each step of merging a long chain of calls takes constant time."""
 
 
 def rewrite(graph: Graph, *rules: Rule) -> Graph:
     """The graph after the first rule that applies has replaced each call. Calls of kernels stay as they are."""
-    return eliminate_dead_code(Rewriter(graph, rules).run())
+    return Rewriter(graph, rules).run()
 
 
 def op(name: str, *args: Any, **attrs: Any) -> OpCall:
@@ -36,11 +38,11 @@ class Rewriter:
         self._graph, self._rules = graph, rules
         self._bindings: list[Binding] = []
         self._producers: dict[Value, Binding] = {}
-        self._sources: dict[Binding, dict[str, None]] = {}
+        self._sources: dict[Binding, _Sources] = {}
         self._readers = Counter(arg for binding in graph.bindings for arg in binding.call.args)
         self._readers.update(graph.outputs)
         self._current_name = ""
-        self._current_sources: tuple[str, ...] = ()
+        self._current_sources: _Sources = []
         self._unnamed: set[Value] = set()
 
     def producer(self, value: Value, name: str | None = None) -> OpCall | None:
@@ -61,54 +63,71 @@ class Rewriter:
 
         Unless `credited` is false, it also comes from the source nodes of the call that is being rewritten.
         """
-        sources: list[str] = []
+        sources: _Sources = []
         for value in absorbing:
             absorbed = self._producers[value]
-            sources += self._sources[absorbed]
+            sources.append(self._sources[absorbed])
             if not self._readers[value]:
                 self._readers.subtract(absorbed.call.args)
         if credited:
-            sources += self._current_sources
+            sources.append(self._current_sources)
         name = f"{self._current_name}_{call.op.name.rpartition('.')[2]}"
         results = tuple(Value(name, type) for type in call.op.infer([arg.type for arg in call.args], call.attrs))
         self._unnamed.update(results)
-        return self._add(Binding(results, call, tuple(sources)))
+        return self._add(Binding(results, call), sources)
 
     def run(self) -> Graph:
         replaced: dict[Value, Value] = {}
         for binding in self._graph.bindings:
             args = tuple(replaced.get(arg, arg) for arg in binding.call.args)
+            sources: _Sources = [*binding.sources]
             self._readers.subtract(args)
             self._current_name, self._unnamed = binding.results[0].name, set()
-            results = self._add(replace(binding, call=replace(binding.call, args=args)))
+            if args != binding.call.args:
+                binding = Binding(binding.results, replace(binding.call, args=args))
+            results = self._add(binding, sources)
             for old, new in zip(binding.results, results):
                 if new is not old:
                     replaced[old] = new
                     self._readers[new] += self._readers.pop(old, 0)
                     if new in self._unnamed:
                         new.name = old.name
-        bindings = tuple(replace(binding, sources=tuple(self._sources[binding])) for binding in self._bindings)
         outputs = tuple(replaced.get(output, output) for output in self._graph.outputs)
-        return replace(self._graph, bindings=bindings, outputs=outputs)
+        graph = eliminate_dead_code(replace(self._graph, bindings=tuple(self._bindings), outputs=outputs))
+        bindings = tuple(Binding(each.results, each.call, _flattened(self._sources[each])) for each in graph.bindings)
+        return replace(graph, bindings=bindings)
 
-    def _add(self, binding: Binding) -> tuple[Value, ...]:
+    def _add(self, binding: Binding, sources: _Sources) -> tuple[Value, ...]:
         count = len(self._bindings)
-        results = self._apply_rules(binding)
+        results = self._apply_rules(binding, sources)
         if results is None:
             self._bindings.append(binding)
             self._producers.update(dict.fromkeys(binding.results, binding))
-            self._sources[binding] = dict.fromkeys(binding.sources)
+            self._sources[binding] = sources
             self._readers.update(binding.call.args)
             return binding.results
         if len(self._bindings) == count and results[0] in self._producers:  # an earlier call stands in for this one
-            self._sources[self._producers[results[0]]].update(dict.fromkeys(binding.sources))
+            self._sources[self._producers[results[0]]].append(sources)
         return results
 
-    def _apply_rules(self, binding: Binding) -> tuple[Value, ...] | None:
+    def _apply_rules(self, binding: Binding, sources: _Sources) -> tuple[Value, ...] | None:
         if not isinstance(binding.call, OpCall):
             return None
-        outer_sources, self._current_sources = self._current_sources, binding.sources
+        outer_sources, self._current_sources = self._current_sources, sources
         attempts = (rule(self, binding.call, binding.results) for rule in self._rules)
         found = next((replacement for replacement in attempts if replacement is not None), None)
         self._current_sources = outer_sources
         return (found,) if isinstance(found, Value) else found
+
+
+def _flattened(sources: _Sources) -> tuple[str, ...]:
+    names: dict[str, None] = {}
+    pending, visited = sources[::-1], {id(sources)}
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str):
+            names[item] = None
+        elif id(item) not in visited:
+            visited.add(id(item))
+            pending += reversed(item)
+    return tuple(names)

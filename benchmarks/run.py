@@ -1,0 +1,168 @@
+"""Race Treadle against ONNX Runtime, and OpenVINO if it is installed, and print the results as a Markdown table.
+
+Each engine has its own process. They take turns, so that drift in the machine's speed hits all alike, and the ones
+that wait are stopped, because an idle thread pool spins.
+"""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import models
+import numpy as np
+
+TITLES = {"treadle": "Treadle", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+MEGABYTE = 10**6
+
+
+class EngineFailed(Exception):
+    pass
+
+
+class Engine:
+    """A process that has loaded a model and answered once. It is stopped except during its turns."""
+
+    def __init__(self, name: str, path: Path, options: argparse.Namespace, scratch: Path, cleanup: ExitStack) -> None:
+        self.name, self.turns, self.resident_bytes = name, [], 0
+        self._outputs = scratch / f"{name}.npz"
+        script = Path(__file__).with_name("engine.py")
+        command = [sys.executable, script, name, path, str(options.threads), options.target, self._outputs]
+        environment = os.environ | {"TREADLE_CACHE_DIR": str(scratch / "cache")}
+        start = time.perf_counter()
+        self._process = cleanup.enter_context(
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+        )
+        cleanup.callback(self._process.kill)
+        self._reply()
+        self.first_answer = time.perf_counter() - start
+        self._run_for(0)
+
+    @property
+    def milliseconds(self) -> float:
+        return 1e3 * statistics.median(self.turns)
+
+    def outputs(self) -> list[np.ndarray]:
+        with np.load(self._outputs) as arrays:
+            return [array.astype(np.float64) for array in arrays.values()]
+
+    def take_turn(self, seconds: float) -> None:
+        self.turns.append(self._run_for(seconds))
+
+    def _run_for(self, seconds: float) -> float:
+        self._process.send_signal(signal.SIGCONT)
+        print(seconds, file=self._process.stdin, flush=True)
+        median = float(self._reply())
+        self._process.send_signal(signal.SIGSTOP)
+        pages = int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1])
+        self.resident_bytes = max(self.resident_bytes, pages * os.sysconf("SC_PAGE_SIZE"))
+        return median
+
+    def _reply(self) -> str:
+        if line := self._process.stdout.readline():
+            return line
+        raise EngineFailed(f"{TITLES[self.name]} ended with status {self._process.wait()}")
+
+
+def race(path: Path, peers: list[str], options: argparse.Namespace) -> list[str]:
+    """The model's row of the table."""
+    with ExitStack() as cleanup:
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        rivals = [Engine(name, path, options, scratch, cleanup) for name in peers]
+        with ExitStack() as early_cleanup:
+            cold = Engine("treadle", path, options, scratch, early_cleanup)
+        warm = Engine("treadle", path, options, scratch, cleanup)
+        for _ in range(options.rounds):
+            for engine in (warm, *rivals):
+                engine.take_turn(options.seconds)
+        error = relative_error(warm.outputs(), rivals[0].outputs())
+    resident = max(cold.resident_bytes, warm.resident_bytes)
+    return [
+        path.stem,
+        *(f"{engine.milliseconds:.2f}" for engine in (warm, *rivals)),
+        f"{warm.milliseconds / rivals[0].milliseconds:.2f}",
+        f"{warm.milliseconds / min(rival.milliseconds for rival in rivals):.2f}",
+        f"{error:.1e}",
+        f"{cold.first_answer:.1f}",
+        f"{warm.first_answer:.1f}",
+        f"{resident / MEGABYTE:.0f} ({memory_limit(path) / MEGABYTE:.0f})",
+    ]
+
+
+def relative_error(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    """The largest difference over the largest magnitude, for the output where that is worst. NaN if any is NaN."""
+    if [array.shape for array in found] != [array.shape for array in expected]:
+        return np.inf
+    return np.max([np.abs(a - b).max(initial=0) / (np.abs(b).max(initial=0) or 1) for a, b in zip(found, expected)])
+
+
+def memory_limit(path: Path) -> float:
+    """1.5 times the weights, which are the file and any named like NAME.onnx.data, plus 300 MB."""
+    weights = sum(file.stat().st_size for file in path.parent.iterdir() if file.name.startswith(path.name))
+    return 1.5 * weights + 300 * MEGABYTE
+
+
+def describe_machine(peers: list[str], options: argparse.Namespace) -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    flags = facts.get("flags", "").split()
+    vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "no AVX2"
+    versions = ", ".join(f"{TITLES[name]} {importlib.metadata.version(name)}" for name in peers)
+    return (
+        f"{facts.get('model name', 'Unknown CPU')} ({vectors}), {options.threads} threads, float32, "
+        f"target `{options.target}`, medians of {options.rounds} turns. {versions}."
+    )
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    choices = f"{', '.join(models.NAMES)} (default: all), or an ONNX file whose inputs are in an .npz of the same name"
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=choices)
+    parser.add_argument("--models", type=Path, default=models.FOLDER, metavar="DIR", help="where the named models are")
+    parser.add_argument("--threads", type=int, default=2, help="for every engine (default: %(default)s)")
+    parser.add_argument("--target", default="cpu", help='Treadle\'s target, such as "cpu --isa=avx2"')
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each engine (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=0.4, help="the length of a turn (default: %(default)s)")
+    options = parser.parse_args()
+    if min(options.threads, options.rounds) < 1:
+        parser.error("--threads and --rounds must be at least 1")
+    for name in options.names:
+        if name not in models.NAMES and not (Path(name).is_file() and Path(name).with_suffix(".npz").is_file()):
+            parser.error(f"{name!r} is none of {choices}")
+    if not importlib.util.find_spec("onnxruntime"):
+        parser.error('ONNX Runtime is the reference: pip install -e ".[bench]"')
+    return options
+
+
+def main() -> int:
+    options = parse_arguments()
+    peers = [name for name in ("onnxruntime", "openvino") if importlib.util.find_spec(name)]
+    paths = [
+        models.fetch(name, options.models) if name in models.NAMES else Path(name)
+        for name in options.names or models.NAMES
+    ]
+    header = ["model", *(f"{TITLES[name]} ms" for name in ("treadle", *peers))]
+    header += ["to ONNX Runtime", "to fastest peer", "error", "cold s", "warm s", "resident MB (limit)"]
+    print(describe_machine(peers, options), end="\n\n")
+    print("|", " | ".join(header), "|")
+    print("|---" + "|--:" * (len(header) - 1) + "|", flush=True)
+    status = 0
+    for path in paths:
+        try:
+            print("|", " | ".join(race(path, peers, options)), "|", flush=True)
+        except EngineFailed as failure:
+            print(f"{path}: {failure}", file=sys.stderr)
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

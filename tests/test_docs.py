@@ -1,0 +1,32 @@
+"""The Python in the README, in docs/ and in examples/ runs."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+CODE_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if CODE_BLOCK.search(page.read_text())]
+
+
+def code_of(page):
+    """The page's blocks as one program, with each line where it is in the page, so that tracebacks point there."""
+    text, program = page.read_text(), ""
+    for block in CODE_BLOCK.finditer(text):
+        program += "\n" * (text.count("\n", 0, block.start(1)) - program.count("\n")) + block[1]
+    return program
+
+
+@pytest.mark.parametrize("path", [*PAGES, *sorted(ROOT.glob("examples/*.py"))], ids=lambda p: str(p.relative_to(ROOT)))
+def test_it_runs(path, tmp_path):
+    script = path
+    if path.suffix == ".md":  # as a file, because script is parsed from the source of the functions that it decorates
+        script = tmp_path / f"{path.stem}_page.py"
+        script.write_text(code_of(path))
+    environment = os.environ | {"TREADLE_CACHE_DIR": str(tmp_path / "cache")}
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

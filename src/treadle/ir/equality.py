@@ -227,7 +227,7 @@ class _Description:
         matches = tuple((self._region(match.source), self._bind(match.buffer)) for match in block.matches)
         header = axes, matches, self._expr(block.predicate), self.attribute(block.annotations)
         declared = (block.declared_reads, block.declared_writes) if self.exact else ()
-        hints = tuple(regions and tuple(map(self._region, regions)) for regions in declared)
+        hints = tuple(None if regions is None else tuple(map(self._region, regions)) for regions in declared)
         return "block", self.exact and block.name, header, hints, self._body(block.init), self._body(block.body)
 
     def _value(self, value: Value | None) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle import dtype as dt
+from treadle.errors import ScriptError
 from treadle.ir.expr import (
     COMPARISONS,
     Address,
@@ -23,8 +24,6 @@ from treadle.ir.expr import (
     SizeVar,
     Text,
     Var,
-    binary,
-    cast,
 )
 from treadle.ir.printer.identifiers import Identifiers
 from treadle.ir.printer.literals import number, quote, tuple_of
@@ -120,7 +119,7 @@ class ExprPrinter:
             case Address(buffer, indices):
                 return f"T.address_of({self.name(buffer)}[{self._list(indices) or '()'}])", _ATOM
             case Cast(value):
-                if isinstance(value, Const) and cast(value, expr.dtype) is not expr:
+                if isinstance(value, Const) and _folds(expr):
                     return self._unfolded(expr.dtype, expr)
                 return f'T.Cast("{expr.dtype}", {self._operand(value)})', _ATOM
             case Select(condition):
@@ -139,9 +138,9 @@ class ExprPrinter:
 
     def _binary(self, expr: Expr, op: str, a: Expr, b: Expr) -> tuple[str, int]:
         constants = isinstance(a, Const) + isinstance(b, Const)
-        if constants and a.dtype == b.dtype and a.dtype not in dt.FLOATS:
-            if constants == 2 or binary(op, a, b) is not expr:
-                return self._unfolded(op, expr)
+        may_fold = constants and a.dtype == b.dtype and a.dtype not in dt.FLOATS
+        if may_fold and (constants == 2 or _folds(expr)):
+            return self._unfolded(op, expr)
         if op not in _PRECEDENCE:
             return f"T.{op}({self._list(expr.operands)})", _ATOM
         level = _PRECEDENCE[op]
@@ -161,6 +160,13 @@ class ExprPrinter:
         elif call.dtype != RUNTIME_CALLS.get(op, call.dtype):
             arguments.append(f'dtype="{call.dtype}"')
         return f"T.{op}({', '.join(arguments)})", _ATOM
+
+
+def _folds(expr: Expr) -> bool:
+    try:
+        return expr.with_operands(expr.operands) is not expr
+    except ScriptError:  # a malformed node must still print, in the message that reports it
+        return False
 
 
 def _typed_constant(constant: Const) -> str:

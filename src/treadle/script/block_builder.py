@@ -1,0 +1,154 @@
+"""Building a module from Python, with the methods of TVM's `relax.BlockBuilder`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle import te
+from treadle.errors import ScriptError
+from treadle.ir.expr import Var
+from treadle.ir.graph import Graph, KernelCall, Value
+from treadle.ir.module import Module
+from treadle.ir.names import NameSupply
+from treadle.ir.stmt import PrimFunc
+from treadle.ops.operator import placeholders
+from treadle.script.forms import attributes
+from treadle.script.graph_scope import Application, GraphScope, TensorSpec
+
+
+@dataclass
+class _Function:
+    """The graph function that is being built."""
+
+    scope: GraphScope
+    names: NameSupply
+    has_params: bool
+    graph: Graph | None = None
+
+
+class BlockBuilder:
+    """Adds functions to a module. Make parameters with `R.Var(name, R.Tensor(shape, dtype))`."""
+
+    def __init__(self, mod: Module | None = None) -> None:
+        self._functions = {} if mod is None else dict(mod.functions)
+        self._attrs = {} if mod is None else mod.attrs
+        self._open: list[_Function] = []
+
+    @contextmanager
+    def function(
+        self,
+        name: str,
+        params: Value | Sequence[Value] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        pure: bool = True,
+        private: bool = False,
+    ) -> Iterator[None]:
+        """What is emitted inside the `with` is the function `name`. It ends with `emit_func_output`."""
+        given = _parameters(params)
+        function = _Function(GraphScope(given), NameSupply(param.name for param in given), params is not None)
+        self._open.append(function)
+        try:
+            yield
+        finally:
+            self._open.pop()
+        if function.graph is None:
+            raise ScriptError(f"function {name} has no results: call emit_func_output before its `with` ends")
+        if name in self._functions:
+            raise ScriptError(f"the module already has a function named {name!r}; update_func replaces one")
+        self._functions[name] = replace(function.graph, attrs=attributes(attrs or {}))
+
+    @contextmanager
+    def dataflow(self) -> Iterator[None]:
+        """No operator has an effect, so all of a graph is one dataflow block, and this changes nothing."""
+        yield
+
+    def emit(self, expr: Any, name_hint: str = "") -> Any:
+        """Binds a call such as `R.add(x, y)`, after those nested in it. Several results make a tuple."""
+        function = self._current()
+        first = len(function.scope.bindings)
+        bound = function.scope.bind(expr)
+        for binding in function.scope.bindings[first:]:
+            is_outermost = binding is function.scope.bindings[-1]
+            for result in binding.results:
+                result.name = function.names.fresh((is_outermost and name_hint) or "lv")
+        return bound
+
+    def emit_output(self, output: Any, name_hint: str = "") -> Any:
+        return self.emit(output, name_hint or "gv")
+
+    def call_te(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Application:
+        """Adds the kernel that `func` defines on `te` tensors, and returns its call.
+
+        Each graph tensor among the arguments reaches `func` as a placeholder. `primfunc_name_hint` and
+        `primfunc_attrs` are the kernel's, and are not passed on.
+        """
+        name = kwargs.pop("primfunc_name_hint", None) or getattr(func, "__name__", "kernel").strip("<>")
+        attrs = attributes(kwargs.pop("primfunc_attrs", None) or {})
+        inputs: dict[Value, te.Tensor] = {}
+
+        def convert(arg: Any) -> Any:
+            if isinstance(arg, Application):
+                return convert(self.emit(arg))
+            if isinstance(arg, tuple | list):
+                return type(arg)(map(convert, arg))
+            if isinstance(arg, dict):
+                return {key: convert(item) for key, item in arg.items()}
+            if isinstance(arg, Value) and arg not in inputs:
+                inputs[arg] = placeholders([value.type for value in (*inputs, arg)])[-1]
+            return inputs[arg] if isinstance(arg, Value) else arg
+
+        defined = func(*convert(args), **convert(kwargs))
+        results = list(defined) if isinstance(defined, tuple | list) else [defined]
+        if not all(isinstance(result, te.Tensor) for result in results):
+            raise ScriptError(f"{name} must return a te tensor, or a tuple of them")
+        kernel = te.create_prim_func([*inputs.values(), *results])
+        sizes = tuple(param for param in kernel.params if isinstance(param, Var))
+        call = KernelCall(self.add_func(replace(kernel, attrs={**kernel.attrs, **attrs}), name), tuple(inputs), sizes)
+        return Application(call, tuple(TensorSpec(result.shape, result.dtype) for result in results))
+
+    def emit_te(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """`emit` of `call_te`."""
+        name_hint = kwargs.pop("name_hint", "")
+        return self.emit(self.call_te(func, *args, **kwargs), name_hint)
+
+    def emit_func_output(self, output: Any, params: Value | Sequence[Value] | None = None) -> None:
+        """Gives the function its results, and its parameters if `function` did not."""
+        function = self._current()
+        if function.has_params == (params is not None):
+            raise ScriptError("give the parameters once: to `function`, or to `emit_func_output`")
+        function.scope.params += _parameters(params)
+        outputs = function.scope.outputs(self.emit_output(output))
+        function.graph = function.scope.finish(outputs, [value.name for value in outputs])
+
+    def add_func(self, func: Graph | PrimFunc, func_name: str) -> str:
+        """Adds a function under a name that is free, and returns the name, which is what `R.call_tir` takes."""
+        name = NameSupply(self._functions).fresh(func_name) if func_name in self._functions else func_name
+        self._functions[name] = func
+        return name
+
+    def update_func(self, gv: str, updated_func: Graph | PrimFunc) -> None:
+        """Replaces the function named `gv`. A kernel must keep its signature."""
+        self._functions[gv] = Module({gv: self.get()[gv]}).with_func(gv, updated_func)[gv]
+
+    def get(self) -> Module:
+        """The module so far."""
+        return Module(self._functions, self._attrs)
+
+    finalize = get
+
+    def _current(self) -> _Function:
+        if not self._open:
+            raise ScriptError("emit inside a `with builder.function(name, params)`")
+        if self._open[-1].graph is not None:
+            raise ScriptError("the function is complete: emit_func_output was already called")
+        return self._open[-1]
+
+
+def _parameters(params: Value | Sequence[Value] | None) -> list[Value]:
+    given = [params] if isinstance(params, Value) else list(params or ())
+    if not all(isinstance(param, Value) for param in given):
+        raise ScriptError("a parameter is a tensor, made with R.Var(name, R.Tensor(shape, dtype))")
+    return given

@@ -1,0 +1,118 @@
+"""What the calls of script return when they are not IR yet. The statement around each gives it its meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any
+
+from treadle.errors import ScriptError
+from treadle.ir.expr import Buffer, Expr, Text, as_expr, as_index
+from treadle.ir.stmt import AxisKind, LoopKind, Region
+
+
+class UnknownName(ScriptError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` works on a namespace."""
+
+
+class Namespace:
+    """`T`, `R.nn` and the like. Its members are all that text can reach through it."""
+
+    def __init__(self, name: str, members: Mapping[str, Any] | Callable[[], Mapping[str, Any]]) -> None:
+        self._name, self._members = name, members if callable(members) else lambda: members
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return member(self, name)
+
+    def __dir__(self) -> list[str]:
+        return list(self._members())
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+def member(namespace: Namespace, name: str) -> Any:
+    members = namespace._members()
+    if name not in members:
+        close = " or ".join(f"{namespace}.{other}" for other in get_close_matches(name, members))
+        raise UnknownName(f"there is no {namespace}.{name}" + (f"; did you mean {close}?" if close else ""))
+    return members[name]
+
+
+@dataclass(frozen=True)
+class Directive:
+    """A call that says something about the block, function or module around it, such as `T.where(x)`."""
+
+    spelling: str
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """`T.int64()`: a variable, to be named by its assignment."""
+
+    dtype: str
+    is_size: bool | None = None
+
+
+@dataclass(frozen=True)
+class Alias:
+    """`T.meta_var(x)`: a value that is named while parsing, and leaves no statement."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Allocation:
+    buffer: Buffer
+    offset: Expr | None
+
+
+@dataclass(frozen=True)
+class View:
+    """`T.match_buffer`, of a parameter or of a region."""
+
+    source: Expr | Region
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Loop:
+    start: Expr
+    extent: Expr
+    kind: LoopKind = LoopKind.SERIAL
+    thread: str | None = None
+    annotations: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """An axis of a block. Without a `domain`, which is a start and an extent, it has that of the loop `value`."""
+
+    kind: AxisKind
+    value: Expr
+    domain: tuple[Expr, Expr] | None = None
+
+
+def scalar(value: Any) -> Expr:
+    return Text(value) if isinstance(value, str) else as_expr(value)
+
+
+def sizes(shape: Any) -> tuple[Expr, ...]:
+    return tuple(map(as_index, shape if isinstance(shape, tuple | list) else (shape,)))
+
+
+def attributes(attrs: Any) -> dict[str, Any]:
+    """A copy with tuples for lists, since the IR is immutable."""
+
+    def frozen(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: frozen(item) for key, item in value.items()}
+        return tuple(map(frozen, value)) if isinstance(value, tuple | list) else value
+
+    if not isinstance(attrs, Mapping) or not all(isinstance(key, str) for key in attrs):
+        raise ScriptError("attributes must be a dict whose keys are strings")
+    return frozen(attrs)

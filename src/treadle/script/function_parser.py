@@ -1,0 +1,66 @@
+"""What parsing a kernel and parsing a graph share: the walk over statements, and assertions."""
+
+from __future__ import annotations
+
+import ast
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from treadle.errors import ScriptError
+from treadle.ir.expr import Expr, as_expr, cast
+from treadle.ir.stmt import Assert
+from treadle.script.evaluator import Evaluator
+from treadle.script.forms import Directive
+
+
+class FunctionParser(Evaluator, ABC):
+    """Parses one function."""
+
+    @abstractmethod
+    def statement(self, node: ast.stmt) -> None: ...
+
+    def statements(self, nodes: Sequence[ast.stmt]) -> None:
+        for node in nodes:
+            try:
+                match node:
+                    case ast.Pass() | ast.Expr(ast.Constant(str())):
+                        pass
+                    case _:
+                        self.statement(node)
+            except Exception as error:
+                raise self.source.error(node, error) from None
+
+    def parameters(self, node: ast.FunctionDef) -> list[tuple[ast.arg, ast.expr]]:
+        """Each parameter with its annotation."""
+        args = node.args
+        if args.vararg or args.kwarg or args.kwonlyargs or args.defaults:
+            raise self.source.error(node, "a function in script takes positional parameters, with no defaults")
+        annotated: dict[str, tuple[ast.arg, ast.expr]] = {}
+        for arg in (*args.posonlyargs, *args.args):
+            if arg.annotation is None:
+                raise self.source.error(arg, f"parameter {arg.arg} needs a type, such as a T.Buffer or an R.Tensor")
+            if arg.arg in annotated:
+                raise self.source.error(arg, f"two parameters are named {arg.arg}")
+            annotated[arg.arg] = arg, arg.annotation
+        return list(annotated.values())
+
+    def context(self, node: ast.With, *spellings: str) -> Directive:
+        """What a `with` statement enters, which must be one of `spellings`."""
+        entered = self.evaluate(node.items[0].context_expr)
+        plain = len(node.items) == 1 and node.items[0].optional_vars is None
+        if not (plain and isinstance(entered, Directive) and entered.spelling in spellings):
+            raise ScriptError(f"`with` here takes one call of {' or '.join(spellings)}, and no `as`")
+        return entered
+
+    def assertion(self, node: ast.Assert) -> Assert | None:
+        """Nothing if the condition is a Python value, which is checked now."""
+        condition = self.evaluate(node.test)
+        given = "an assertion failed" if node.msg is None else self.evaluate(node.msg)
+        message, *values = given if isinstance(given, tuple) and given else (given,)
+        if not isinstance(message, str):
+            raise ScriptError("an assertion's message is a string, or a tuple of one and the values for its {0}, {1}")
+        if isinstance(condition, Expr):
+            return Assert(cast(condition, "bool"), message, tuple(map(as_expr, values)))
+        if not condition:
+            raise ScriptError(message)
+        return None

@@ -1,0 +1,124 @@
+"""The members of `R`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from treadle import dtype as dt
+from treadle.errors import ScriptError
+from treadle.ir.expr import Const, as_expr, as_index
+from treadle.ir.graph import Constant, KernelCall
+from treadle.ir.printer.literals import read_float
+from treadle.ops.operator import OPERATORS
+from treadle.script.forms import Directive, Namespace, attributes, sizes
+from treadle.script.graph_scope import Application, Literal, TensorSpec, Variable
+from treadle.script.scalar_vocabulary import element_type
+
+
+def _tensor(
+    shape: Any = None, dtype: Any = None, vdevice: Any = None, ndim: int = -1, name: str | None = None
+) -> TensorSpec:
+    if isinstance(shape, str) and dtype is None:
+        shape, dtype = None, shape
+    if shape is not None:
+        if not isinstance(shape, tuple | list):
+            raise ScriptError("a tensor's shape is a tuple of sizes")
+        shape = tuple(size if isinstance(size, str) else as_index(size) for size in shape)
+        if any(isinstance(size, Const) and size.value < 0 for size in shape):
+            raise ScriptError('a size cannot be negative; one that varies has a name, as in ("n", 4)')
+    dtype = None if dtype in (None, "", "void") else element_type(dtype)
+    return TensorSpec(shape, dtype, ndim, None if name is None else _strings([name])[0])
+
+
+def _tuple(*fields: Any) -> tuple:
+    return tuple(fields[0]) if len(fields) == 1 and isinstance(fields[0], list) else fields
+
+
+def _strings(values: Sequence[Any]) -> tuple[str, ...]:
+    if isinstance(values, str) or not all(isinstance(value, str) for value in values):
+        raise ScriptError("names must be strings")
+    return tuple(values)
+
+
+def _const(value: Any, dtype: Any = None, shape: Sequence[int] | None = None) -> Constant:
+    """Python's numbers are int32 or float32 unless `dtype` is given, and an array keeps its type."""
+    if dtype is None:
+        found = np.asarray(value).dtype.name
+        is_array = isinstance(value, np.ndarray | np.generic)
+        dtype = found if is_array else {"int64": "int32", "float64": "float32"}.get(found, found)
+    dtype = element_type(dtype)
+
+    def elements(item: Any) -> Any:
+        if isinstance(item, tuple | list):
+            return list(map(elements, item))
+        if isinstance(item, str) and dtype in dt.FLOATS:
+            return read_float(item, dtype)
+        if isinstance(item, Const):
+            item = item.value
+        if not isinstance(item, int | float | np.ndarray | np.generic):
+            raise ScriptError(f"a constant holds numbers, not {type(item).__name__}")
+        return np.asarray(item, dt.to_numpy(dtype))
+
+    data = np.array(elements(value), dt.to_numpy(dtype))
+    return Literal(Constant.of(data if shape is None else data.reshape(shape)))
+
+
+def _call_tir(
+    func: Any,
+    args: Any,
+    out_sinfo: Any = None,
+    tir_vars: Any = None,
+    *,
+    out_ty: Any = None,
+    sources: Sequence[str] = (),
+) -> Application:
+    given = out_ty if out_sinfo is None else out_sinfo
+    types = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if not isinstance(func, str):
+        raise ScriptError("R.call_tir names a function of the module, as in cls.add")
+    if not all(isinstance(type, TensorSpec) for type in types):
+        raise ScriptError("R.call_tir needs out_sinfo: an R.Tensor, or a list of them")
+    tensors = tuple(args) if isinstance(args, tuple | list) else (args,)
+    scalars = () if tir_vars is None else tuple(map(as_expr, tir_vars))
+    return Application(KernelCall(str(func), tensors, scalars), types, _strings(sources))
+
+
+def _apply(name: str, /, *args: Any, sources: Sequence[str] = (), **attrs: Any) -> Application:
+    if attrs.get("out_dtype") in ("void", ""):
+        attrs["out_dtype"] = None
+    return Application(OPERATORS[name](*args, **attrs), sources=_strings(sources))
+
+
+def operators(prefix: str = "") -> dict[str, Any]:
+    """The operators whose names begin with `prefix`, and a namespace for each family such as `nn`."""
+    members: dict[str, Any] = {}
+    for name in OPERATORS:
+        if name.startswith(prefix):
+            head, dot, _ = name.removeprefix(prefix).partition(".")
+            family = f"{prefix}{head}."
+            if head not in members:
+                members[head] = Namespace(f"R.{family[:-1]}", operators(family)) if dot else partial(_apply, name)
+    return members
+
+
+MEMBERS: dict[str, Any] = {
+    "Tensor": _tensor,
+    "TensorStructInfo": _tensor,
+    "Tuple": _tuple,
+    "tuple": _tuple,
+    "Var": lambda name, spec: Variable(_strings([name])[0], spec.complete()),
+    "const": _const,
+    "constant": lambda key: Directive("R.constant", key),
+    "shape": sizes,
+    "prim_value": lambda value: value,
+    "dtype": element_type,
+    "call_tir": _call_tir,
+    "dataflow": lambda: Directive("R.dataflow"),
+    "output": lambda *values: Directive("R.output"),
+    "output_names": lambda *names: Directive("R.output_names", _strings(names)),
+    "func_attr": lambda attrs: Directive("R.func_attr", attributes(attrs)),
+}

@@ -1,0 +1,297 @@
+"""Parsing a `T.prim_func`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+from treadle import dtype as dt
+from treadle.errors import ScriptError
+from treadle.ir.expr import Buffer, Call, Const, Expr, Load, SizeVar, Var, cast
+from treadle.ir.stmt import (
+    Allocate,
+    Axis,
+    Block,
+    Body,
+    Evaluate,
+    For,
+    If,
+    Let,
+    LoopKind,
+    Match,
+    PrimFunc,
+    Region,
+    Stmt,
+    Store,
+    While,
+)
+from treadle.script import kernel_vocabulary
+from treadle.script.forms import Alias, Allocation, Declaration, Directive, Iteration, Loop, View, scalar
+from treadle.script.function_parser import FunctionParser
+from treadle.script.sandbox import Sandbox
+from treadle.script.scalar_vocabulary import ScalarType
+from treadle.script.source import Source
+
+_BLOCK_FIELDS = {"T.where": "predicate", "T.reads": "declared_reads", "T.writes": "declared_writes"}
+_MAKERS_OF_BUFFERS = frozenset({"Buffer", "match_buffer", "alloc_buffer", "sblock_alloc_buffer", "decl_buffer"})
+
+
+@dataclass
+class _Frame:
+    """A body that is being parsed. Only that of a block has `fields`, which are the `Block`'s."""
+
+    body: list[Stmt] = field(default_factory=list)
+    fields: dict[str, Any] | None = None
+
+
+class KernelParser(FunctionParser):
+    def __init__(self, source: Source, names: Mapping[str, Any], sandbox: Sandbox | None) -> None:
+        super().__init__(source, names, sandbox)
+        self._frames = [_Frame()]
+        self._params: list[Buffer | Var] = []
+        self._attrs: dict[str, Any] = {}
+        self._annotations: dict[str, Any] = {}
+        self._loops: dict[Expr, Loop] = {}
+
+    def function(self, node: ast.FunctionDef, private: bool) -> PrimFunc:
+        if not private:
+            self._attrs["global_symbol"] = node.name
+        params: dict[str, Buffer | Var] = {}
+        annotated, in_layouts = self.parameters(node), cache(partial(_names_in_layouts, node))
+        for arg, annotation in sorted(
+            annotated, key=lambda pair: _makes_buffer(pair[1])
+        ):  # a shape may use a later one
+            self.names[arg.arg] = params[arg.arg] = self._parameter(arg, self.evaluate(annotation), in_layouts)
+        self._params = [params[arg.arg] for arg, _ in annotated]
+        self.statements(node.body)
+        return PrimFunc(tuple(self._params), tuple(self._frames[0].body), self._attrs, self._annotations)
+
+    def _parameter(self, arg: ast.arg, type: Any, in_layouts: Callable[[], set[str]]) -> Buffer | Var:
+        match type() if isinstance(type, ScalarType) else type:
+            case Buffer():
+                return replace(type, name=arg.arg)
+            case Declaration(dtype, is_size):
+                if is_size is None:
+                    is_size = dtype in dt.INTEGERS and arg.arg in in_layouts()
+                return _variable(arg.arg, Declaration(dtype, is_size))
+        raise self.source.error(arg, "a parameter is a T.Buffer(shape, dtype), a T.handle or a scalar such as T.int32")
+
+    def statement(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Assign([target], value):
+                self._assign(target, self.evaluate(value))
+            case ast.AugAssign(target, op, value):
+                self._assign(target, self.operate(op, self.evaluate(target), self.evaluate(value)))
+            case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as value):
+                self._annotated(name, self.evaluate(annotation), self.evaluate(value))
+            case ast.For(orelse=[]):
+                self._for(node)
+            case ast.With():
+                entered = self.context(node, "T.block", "T.init")
+                if entered.spelling == "T.init":
+                    self._set("T.init", "init", self._suite(node.body))
+                else:
+                    self._block(entered.value, node.body)
+            case ast.If(test, body, otherwise):
+                condition = self.evaluate(test)
+                if isinstance(condition, Expr):
+                    self._emit(If(cast(condition, "bool"), self._suite(body), self._suite(otherwise)))
+                else:
+                    self.statements(body if condition else otherwise)
+            case ast.While(test, body, []):
+                self._emit(While(cast(self.evaluate(test), "bool"), self._suite(body)))
+            case ast.Assert():
+                if assertion := self.assertion(node):
+                    self._emit(assertion)
+            case ast.Expr(value):
+                self._perform(self.evaluate(value))
+            case ast.Return():
+                raise ScriptError("a kernel returns nothing: its results are the buffers that it writes")
+            case _:
+                raise ScriptError(f"a kernel cannot have this kind of {type(node).__name__} statement")
+
+    def _emit(self, stmt: Stmt) -> None:
+        self._frames[-1].body.append(stmt)
+
+    @contextmanager
+    def _frame(self, fields: dict[str, Any] | None = None) -> Iterator[_Frame]:
+        self._frames.append(_Frame(fields=fields))
+        with self.scope():
+            yield self._frames[-1]
+        self._frames.pop()
+
+    def _suite(self, nodes: Sequence[ast.stmt]) -> Body:
+        with self._frame() as frame:
+            self.statements(nodes)
+        return tuple(frame.body)
+
+    def _fields(self, spelling: str) -> dict[str, Any]:
+        fields = self._frames[-1].fields
+        if fields is None:
+            raise ScriptError(f"{spelling} belongs directly inside a `with T.block(...)`")
+        return fields
+
+    def _set(self, spelling: str, name: str, value: Any) -> None:
+        if name in self._fields(spelling):
+            raise ScriptError(f"a block has only one {spelling}")
+        self._fields(spelling)[name] = value
+
+    def _append(self, spelling: str, name: str, value: Any) -> None:
+        fields = self._fields(spelling)
+        fields[name] = (*fields.get(name, ()), value)
+
+    def _perform(self, value: Any) -> None:
+        match value:
+            case Directive("T.func_attr", attrs):
+                self._attrs.update(attrs)
+            case Directive("T.block_attr", attrs):
+                at_top = len(self._frames) == 1
+                (self._annotations if at_top else self._fields("T.block_attr").setdefault("annotations", {})).update(
+                    attrs
+                )
+            case Directive(spelling, given) if spelling in _BLOCK_FIELDS:
+                self._set(spelling, _BLOCK_FIELDS[spelling], given)
+            case Directive("T.evaluate", Expr() as call) | (Call() as call):
+                self._emit(Evaluate(call))
+            case Directive("T.evaluate", int()):  # TVM's way to write an empty body
+                pass
+            case _:
+                raise ScriptError("this statement does nothing; assign its value, or use it in a `for` or a `with`")
+
+    def _assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Subscript):
+            element = self.evaluate(target)
+            if not isinstance(element, Load):
+                raise self.source.error(target, "only one element of a buffer can be assigned")
+            self._emit(Store(element.buffer, element.indices, cast(value, element.dtype)))
+            return
+        for name, item in self.unpack(target, value.value if isinstance(value, Alias) else value):
+            self.names[name] = item if isinstance(value, Alias) else self._define(name, item)
+
+    def _define(self, name: str, value: Any) -> Any:
+        """What `name` stands for after `name = value`."""
+        match value:
+            case Declaration():
+                return _variable(name, value)
+            case Allocation(buffer, offset):
+                allocation = Allocate(replace(buffer, name=name), offset)
+                self._emit(allocation)
+                return allocation.buffer
+            case View(source, buffer):
+                return self._match(source, replace(buffer, name=name))
+            case Iteration():
+                return self._axis(name, value)
+            case Buffer(name=""):
+                raise ScriptError("T.Buffer is the type of a parameter; T.alloc_buffer makes a new buffer")
+        self._require_not_outer(name)
+        if isinstance(value, Expr) and not isinstance(value, Const | Var):
+            return self._let(Var(name, value.dtype), value)
+        return value
+
+    def _require_not_outer(self, name: str) -> None:
+        """The assignment would look like an update, yet be lost when its loop or branch ends."""
+        if name not in self.names.maps[0] and any(name in scope for scope in self.names.maps[1 : len(self._frames)]):
+            raise ScriptError(
+                f"{name} is defined outside this body, and a name cannot be updated. "
+                f"A scalar that changes is a buffer: {name} = T.alloc_buffer((), dtype), used as {name}[()]"
+            )
+
+    def _annotated(self, name: str, type: Any, value: Any) -> None:
+        declared = type() if isinstance(type, ScalarType) else type
+        if not isinstance(declared, Declaration) or isinstance(value, Declaration | Allocation | View | Iteration):
+            self.names[name] = self._define(name, value)
+            return
+        self._require_not_outer(name)
+        converted = scalar(value) if declared.dtype == dt.HANDLE else cast(value, declared.dtype)
+        if converted.dtype != declared.dtype:
+            raise ScriptError(f"{converted} is not an address")
+        self.names[name] = self._let(Var(name, declared.dtype), converted)
+
+    def _let(self, var: Var, value: Expr) -> Var:
+        self._emit(Let(var, value))
+        return var
+
+    def _match(self, source: Expr | Region, buffer: Buffer) -> Buffer:
+        if isinstance(source, Region):
+            self._append("T.match_buffer of a region", "matches", Match(buffer, source))
+            return buffer
+        for position, param in enumerate(self._params):
+            if param is source and source.dtype == dt.HANDLE:
+                self._params[position] = buffer
+                return buffer
+        raise ScriptError(f"{source} is not a T.handle parameter, or is already matched")
+
+    def _axis(self, name: str, iteration: Iteration) -> Var:
+        if iteration.domain is not None:
+            start, extent = iteration.domain
+        elif loop := self._loops.get(iteration.value):
+            start, extent = loop.start, loop.extent
+        else:
+            raise ScriptError(f"T.axis.remap takes loop variables; for {iteration.value}, use T.axis.spatial or reduce")
+        axis = Axis(Var(name), extent, iteration.kind, iteration.value, start)
+        self._append("T.axis", "axes", axis)
+        return axis.var
+
+    def _for(self, node: ast.For) -> None:
+        match node.iter:
+            case ast.Call(ast.Name("range")) as call:
+                positional, named = self.arguments(call)
+                domain = kernel_vocabulary.loop(LoopKind.SERIAL, *positional, **named)
+            case _:
+                domain = self.evaluate(node.iter)
+        loops = domain if isinstance(domain, tuple) else (domain,)
+        if not loops or not all(isinstance(loop, Loop) for loop in loops):
+            raise self.source.error(node.iter, "a loop runs over range, T.grid, T.serial or another kind of loop")
+        named_loops = self.unpack(node.target, loops[0] if len(loops) == 1 else loops)
+        if len(named_loops) != len(loops):
+            raise self.source.error(node.target, f"these are {len(loops)} loops, and each needs a name")
+        variables = [Var(name) for name, _ in named_loops]
+        self._loops.update(zip(variables, loops))
+        with self._frame() as frame:
+            self.names.update((var.name, var) for var in variables)
+            self.statements(node.body)
+        body = tuple(frame.body)
+        for var, loop in zip(reversed(variables), reversed(loops)):
+            body = (For(var, loop.extent, body, loop.kind, loop.start, loop.thread, loop.annotations),)
+        self._emit(body[0])
+
+    def _block(self, name: str, nodes: Sequence[ast.stmt]) -> None:
+        fields: dict[str, Any] = {"axes": ()}
+        with self._frame(fields) as frame:
+            self.statements(nodes)
+        block = Block(name, body=tuple(frame.body), **fields)
+        is_plain = not (block.axes or block.init or block.matches or "predicate" in fields)
+        if name == "root" and len(self._frames) == 1 and is_plain:
+            self._frames[0].body += block.body
+            self._annotations.update(block.annotations)
+        else:
+            self._emit(block)
+
+
+def _variable(name: str, declaration: Declaration) -> Var:
+    is_size = declaration.dtype in dt.INTEGERS and declaration.is_size is not False
+    return SizeVar(name) if is_size else Var(name, declaration.dtype)
+
+
+def _makes_buffer(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(attr=name)) | ast.Subscript(ast.Attribute(attr=name)):
+            return name in _MAKERS_OF_BUFFERS
+    return False
+
+
+def _names_in_layouts(function: ast.FunctionDef) -> set[str]:
+    """The names in the shapes, strides and offsets of buffers. They must be known as sizes before their first use."""
+    layouts: list[ast.AST] = []
+    for node in filter(_makes_buffer, ast.walk(function)):
+        match node:
+            case ast.Call(ast.Attribute(attr=name), args, keywords):
+                layouts += args[1:] if name == "match_buffer" else args
+                layouts += (keyword for keyword in keywords if keyword.arg != "workspace_offset")
+            case _:
+                layouts.append(node)
+    return {node.id for layout in layouts for node in ast.walk(layout) if isinstance(node, ast.Name)}

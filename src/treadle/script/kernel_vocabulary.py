@@ -1,0 +1,136 @@
+"""The members of `T` that make buffers, loops and blocks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from treadle.errors import ScriptError
+from treadle.ir.expr import ONE, ZERO, Buffer, Var, as_index, cast, static
+from treadle.ir.stmt import AxisKind, LoopKind, Region
+from treadle.script.forms import Allocation, Directive, Iteration, Loop, Namespace, View, attributes, sizes
+from treadle.script.regions import as_region, span
+from treadle.script.scalar_vocabulary import element_type
+
+
+def _buffer(
+    shape: Any,
+    dtype: Any = "float32",
+    data: Any = None,
+    strides: Any = None,
+    elem_offset: Any = None,
+    scope: str = "global",
+    align: int = 0,
+    offset_factor: int = 0,
+    buffer_type: str = "",
+    axis_separators: Any = None,
+) -> Buffer:
+    """A buffer that is yet to be named. `align` and `offset_factor` are hints, and nothing relies on them."""
+    if data is not None or axis_separators or buffer_type not in ("", "default"):
+        raise ScriptError("data, buffer_type and axis_separators are not supported; T.match_buffer makes a view")
+    shape, strides = sizes(shape), sizes(strides) if strides is not None else ()
+    if any((static(size) or 0) < 0 for size in shape):
+        raise ScriptError(f"the shape {list(shape)} has a negative dimension")
+    if strides and len(strides) != len(shape):
+        raise ScriptError(f"a buffer of {len(shape)} dimensions is given {len(strides)} strides")
+    offset = None if elem_offset is None else as_index(elem_offset)
+    return Buffer("", shape, element_type(dtype), _string(scope, "a scope") or "global", strides or None, offset)
+
+
+class _BufferType:
+    """`T.Buffer(shape, dtype)`, or the older `T.Buffer[shape, dtype]`."""
+
+    __call__ = staticmethod(_buffer)
+
+    def __getitem__(self, key: Any) -> Buffer:
+        has_dtype = isinstance(key, tuple) and len(key) > 1 and isinstance(key[1], str)
+        return _buffer(*key) if has_dtype else _buffer(key)
+
+
+def _alloc_buffer(*args: Any, workspace_offset: Any = None, **kwargs: Any) -> Allocation:
+    return Allocation(_buffer(*args, **kwargs), None if workspace_offset is None else as_index(workspace_offset))
+
+
+def _match_buffer(param: Any, shape: Any = None, dtype: Any = None, *args: Any, **kwargs: Any) -> View:
+    if isinstance(param, Var):
+        if shape is None:
+            raise ScriptError("T.match_buffer of a parameter needs a shape")
+        return View(param, _buffer(shape, dtype or "float32", *args, **kwargs))
+    region = as_region(param)
+    source = region.buffer
+    buffer = _buffer(region.extents if shape is None else shape, dtype or source.dtype, *args, **kwargs)
+    has_scope = "scope" in kwargs or len(args) > 3
+    return View(region, buffer if has_scope else replace(buffer, scope=source.scope))
+
+
+def _string(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise ScriptError(f"{what} must be a string, not {type(value).__name__}")
+    return str(value)
+
+
+def loop(kind: LoopKind, start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> Loop:
+    if step is not None and as_index(step) is not ONE:
+        raise ScriptError("a loop counts in ones; multiply its variable by the step instead")
+    bounds = span(0, start) if stop is None else span(start, stop)
+    return Loop(*bounds, kind, annotations=attributes(annotations or {}))
+
+
+def _thread_binding(start: Any, stop: Any = None, thread: Any = None, *, annotations: Any = None) -> Loop:
+    if thread is None:
+        stop, thread = None, stop
+    bound = loop(LoopKind.THREAD, start, stop, annotations=annotations)
+    return replace(bound, thread=_string(thread, 'a thread, such as "threadIdx.x",'))
+
+
+def _grid(*extents: Any) -> tuple[Loop, ...]:
+    return tuple(Loop(ZERO, extent) for extent in sizes(extents))
+
+
+def _axis(kind: AxisKind, dom: Any, binding: Any, dtype: Any = None) -> Iteration:
+    return Iteration(kind, as_index(binding), span(*dom) if isinstance(dom, tuple | list) else span(0, dom))
+
+
+def _remap(kinds: str, bindings: Any, dtype: Any = None) -> Iteration | tuple[Iteration, ...]:
+    letters, loops = {"S": AxisKind.SPATIAL, "R": AxisKind.REDUCE}, sizes(bindings)
+    if len(kinds) != len(loops) or not set(kinds) <= set(letters):
+        raise ScriptError(f"T.axis.remap needs an S or an R for each of its {len(loops)} loop(s), not {kinds!r}")
+    axes = tuple(Iteration(letters[kind], value) for kind, value in zip(kinds, loops))
+    return axes[0] if len(axes) == 1 else axes
+
+
+def _regions(*parts: Any) -> tuple[Region, ...]:
+    listed = parts[0] if len(parts) == 1 and isinstance(parts[0], tuple | list) else parts
+    return tuple(map(as_region, listed))
+
+
+def _block(name: str = "", no_realize: bool = False) -> Directive:
+    return Directive("T.block", _string(name, "a block's name"))
+
+
+def _block_attr(attrs: Any) -> Directive:
+    return Directive("T.block_attr", attributes(attrs))
+
+
+_AXES: dict[str, Any] = {kind.value: partial(_axis, kind) for kind in AxisKind}
+
+MEMBERS: dict[str, Any] = {
+    "Buffer": _BufferType(),
+    **dict.fromkeys(("alloc_buffer", "sblock_alloc_buffer", "decl_buffer"), _alloc_buffer),
+    "match_buffer": _match_buffer,
+    **{kind.value: partial(loop, kind) for kind in LoopKind},
+    "thread_binding": _thread_binding,
+    "grid": _grid,
+    "Range": lambda begin, end: (begin, end),
+    "axis": Namespace("T.axis", {**_AXES, "S": _AXES["spatial"], "R": _AXES["reduce"], "remap": _remap}),
+    **dict.fromkeys(("block", "sblock"), _block),
+    **dict.fromkeys(("block_attr", "sblock_attr"), _block_attr),
+    "init": lambda: Directive("T.init"),
+    "where": lambda predicate: Directive("T.where", cast(predicate, "bool")),
+    "reads": lambda *parts: Directive("T.reads", _regions(*parts)),
+    "writes": lambda *parts: Directive("T.writes", _regions(*parts)),
+    "func_attr": lambda attrs: Directive("T.func_attr", attributes(attrs)),
+    "evaluate": lambda value: Directive("T.evaluate", value),
+    "target": lambda description, host=None: description,
+}

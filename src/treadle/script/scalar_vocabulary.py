@@ -1,0 +1,145 @@
+"""The members of `T` that make scalar expressions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from treadle import dtype as dt
+from treadle import te
+from treadle.errors import ScriptError
+from treadle.ir import expr
+from treadle.ir import math as functions
+from treadle.ir.expr import Binary, Call, Cast, Const, Expr, Select, SizeVar, Var, as_expr, binary, call
+from treadle.ir.printer.expressions import RUNTIME_CALLS
+from treadle.ir.printer.literals import read_float
+from treadle.script.forms import Alias, Declaration, scalar
+from treadle.script.regions import address_of
+
+
+class ScalarType(str):
+    """`T.float32` is a dtype and an annotation, `T.float32(x)` converts, and `T.float32()` declares a variable."""
+
+    def __call__(self, value: Any = None, *details: Any, is_size_var: bool | None = None) -> Expr | Declaration:
+        dtype = str(self)
+        if value is None or dtype == dt.HANDLE:  # what a handle points to is for `match_buffer` to say
+            return Declaration(dtype, is_size_var)
+        if details:
+            raise ScriptError(f"T.{dtype} takes one value")
+        if isinstance(value, str) and dtype in dt.FLOATS:
+            return Const(read_float(value, dtype), dtype)
+        return expr.cast(value, dtype)
+
+
+def element_type(dtype: Any) -> str:
+    return str(dt.canonical(dtype))
+
+
+def _cast(value: Any, dtype: Any) -> Expr:
+    return expr.cast(value, element_type(dtype))
+
+
+def _with_dtype(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    """Older script gives every call its result's type."""
+
+    def typed(*args: Any, dtype: Any = None) -> Expr:
+        return function(*args) if dtype is None else _cast(function(*args), dtype)
+
+    return typed
+
+
+def _reinterpret(*args: Any, dtype: Any = None) -> Expr:
+    dtype, value = args if dtype is None else (dtype, *args)
+    return expr.reinterpret(as_expr(value), element_type(dtype))
+
+
+def _call(op: str, *args: Any, dtype: Any) -> Expr:
+    """Calling a function that returns nothing as if it returned an int is harmless."""
+    dtype = "int32" if dtype in ("", "void") else dt.HANDLE if dtype == dt.HANDLE else element_type(dtype)
+    return Call(op, [scalar(arg) for arg in args], dtype)
+
+
+def _call_extern(*args: Any, dtype: Any = None) -> Expr:
+    if dtype is None and args:
+        dtype, args = args[0], args[1:]
+    if not args or not isinstance(args[0], str):
+        raise ScriptError('write T.call_extern("int32", "function_name", arguments...)')
+    return _call("call_extern", *args, dtype=dtype)
+
+
+def _unfolded(op: str, *args: Any) -> Expr:
+    """The node that `op` (an operator, "select" or a dtype) makes when it does not fold its constant operands."""
+    operands = [as_expr(arg) for arg in args]
+    unknowns = [Var("x", operand.dtype) for operand in operands]
+    if op in dt.BITS:
+        node = _cast(*unknowns, dtype=op)  # type: ignore[misc]
+    elif op == "select":
+        node = expr.select(*unknowns)
+    else:
+        node = call(op, *unknowns) if op in ("neg", "not", "abs") else binary(op, *unknowns)
+    known = op in {*dt.BITS, "select", "neg", "not", "abs"} or op in _BINARY_OPS
+    if known and len(node.operands) == len(unknowns) and all(a is b for a, b in zip(node.operands, unknowns)):
+        match node:
+            case Binary():
+                return Binary(node.op, *operands)
+            case Select():
+                return Select(*operands)
+            case Cast():
+                return Cast(operands[0], node.dtype)
+        return Call(op, operands, node.dtype)
+    raise ScriptError(f"there is no `{op}` of {', '.join(operand.dtype for operand in operands)}")
+
+
+def _variable(name: str, dtype: Any = dt.INDEX) -> Var:
+    return SizeVar(str(name)) if element_type(dtype) in dt.INTEGERS else Var(str(name), element_type(dtype))
+
+
+_BINARY_OPS = expr.COMPARISONS | expr.LOGICAL | expr.BITWISE | expr.INTEGER_DIVISIONS | expr.ARITHMETIC
+_BINARY_SPELLINGS = {
+    "Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Mod": "truncmod", "FloorDiv": "//", "FloorMod": "%",
+    "min": "min", "max": "max", "Min": "min", "Max": "max", "And": "and", "Or": "or",
+    "EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">=",
+    "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "shift_left": "<<", "shift_right": ">>",
+}  # fmt: skip
+_SHARED_WITH_TE = (
+    *(name for name in expr.FLOAT_FUNCTIONS if name != "pow"),
+    *("abs", "all", "any", "ceildiv", "div", "floordiv", "floormod", "if_then_else", "indexdiv", "indexmod"),
+    *("isfinite", "isinf", "isnan", "nearbyint", "power", "rsqrt", "sigmoid", "truncdiv", "truncmod"),
+)
+_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    **{name: getattr(functions, name) for name in _SHARED_WITH_TE},
+    **{name: partial(binary, op) for name, op in _BINARY_SPELLINGS.items()},
+    "pow": functions.power,
+    "fabs": functions.abs,
+    "exp10": partial(functions.power, 10),
+    "Select": expr.select,
+    "Not": lambda x: call("not", _cast(x, "bool")),
+    "bitwise_not": partial(call, "not"),
+    "likely": as_expr,
+    "address_of": address_of,
+}
+
+MEMBERS: dict[str, Any] = {
+    **{dtype: ScalarType(dtype) for dtype in (*dt.BITS, dt.HANDLE)},
+    **{name: _with_dtype(function) for name, function in _FUNCTIONS.items()},
+    **{op: partial(_call, op, dtype=dtype) for op, dtype in RUNTIME_CALLS.items()},
+    "boolean": ScalarType("bool"),
+    "var": lambda dtype: ScalarType(dtype if dtype == dt.HANDLE else element_type(dtype))(),
+    "Var": _variable,
+    "SizeVar": _variable,
+    "meta_var": Alias,
+    "cast": _cast,
+    "Cast": lambda dtype, value: _cast(value, dtype),
+    "IntImm": lambda dtype, value: _cast(value, dtype),
+    "FloatImm": lambda dtype, value: ScalarType(element_type(dtype))(value),
+    "const": lambda value, dtype=None: as_expr(value) if dtype is None else _cast(value, dtype),
+    "min_value": lambda dtype: te.min_value(element_type(dtype)),
+    "max_value": lambda dtype: te.max_value(element_type(dtype)),
+    "infinity": lambda dtype: Const(math.inf, element_type(dtype)),
+    "reinterpret": _reinterpret,
+    "call_extern": _call_extern,
+    "call_pure_extern": _call_extern,
+    "unfolded": _unfolded,
+}

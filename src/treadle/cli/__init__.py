@@ -1,0 +1,5 @@
+"""The `treadle` command."""
+
+from treadle.cli.command import main
+
+__all__ = ["main"]

@@ -1,0 +1,35 @@
+"""`treadle run`."""
+
+from argparse import Namespace
+
+import numpy as np
+
+from treadle.cli.loading import load
+from treadle.cli.npz import require_writable, write_npz
+from treadle.cli.terminal import print_json, print_table
+from treadle.errors import InputError
+
+SHOWN_ELEMENTS = 6
+
+
+def run(options: Namespace) -> None:
+    """Compile a model, run it once, and print or save its outputs."""
+    if options.output:
+        require_writable(options.output)
+    model, feeds = load(options)
+    if model.inputs and not options.input:
+        names = [parameter.name for parameter in model.inputs]
+        raise InputError(f"the model needs the inputs {names}; give them with --input FEEDS.npz")
+    outputs = model.run(feeds)
+    if options.output:
+        write_npz(options.output, outputs)
+    if options.json:
+        described = [{"name": name, "dtype": x.dtype.name, "shape": x.shape} for name, x in outputs.items()]
+        print_json({"outputs": described, "file": options.output and str(options.output)})
+    else:
+        print_table([(name, f"{x.dtype.name}{list(x.shape)}", _first_elements(x)) for name, x in outputs.items()])
+
+
+def _first_elements(array: np.ndarray) -> str:
+    words = [f"{x:.6g}" if isinstance(x, float) else str(x) for x in array.reshape(-1)[:SHOWN_ELEMENTS].tolist()]
+    return " ".join(words) + (" ..." if array.size > SHOWN_ELEMENTS else "")

@@ -1,0 +1,178 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx_lookup import EXPECTED, IDS, save_lookup
+
+from treadle import driver
+from treadle.cli import main, terminal
+from treadle.cli.npz import read_npz, write_npz
+
+RUN = ["run", "m.onnx", "--input", "feeds.npz"]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(terminal, "QUIET_SECONDS", float("inf"))
+    save_lookup("m.onnx")
+    np.savez("feeds.npz", ids=IDS)
+
+
+@pytest.fixture
+def output(capsys):
+    def succeed(*arguments):
+        status, captured = main(arguments), capsys.readouterr()
+        assert (status, captured.err) == (0, "")
+        return captured.out
+
+    return succeed
+
+
+@pytest.fixture
+def refusal(capsys):
+    def fail(*arguments, status=1):
+        try:
+            found = main(arguments)
+        except SystemExit as ended:
+            found = ended.code
+        captured = capsys.readouterr()
+        assert (found, captured.out) == (status, "")
+        assert captured.err.startswith("treadle: ") and captured.err.count("\n") == 1
+        return captured.err
+
+    return fail
+
+
+def test_run_saves_and_describes_the_outputs(output):
+    assert "float32[1, 5, 3]" in output(*RUN, "--output", "out")
+    np.testing.assert_array_equal(np.load("out")["y"], EXPECTED)
+    assert json.loads(output(*RUN, "--json"))["outputs"] == [{"name": "y", "dtype": "float32", "shape": [1, 5, 3]}]
+
+
+def test_any_name_survives(output):
+    names = ["file", "allow_pickle", "a/b:0", 'x"; //', "../up", "/root", "é\n\x1b[31m"]
+    save_lookup("m.onnx", "a=b,c", names)
+    np.savez("feeds.npz", **{"a=b,c": IDS})
+    assert "\x1b" not in output(*RUN, "--shape", "a=b,c=1,5", "--output", "out.npz")
+    saved = np.load("out.npz")
+    assert list(saved) == names
+    for name in names:
+        np.testing.assert_array_equal(saved[name], EXPECTED)
+
+
+def test_npz_files_keep_what_numpy_would_confuse():
+    arrays = {"x": np.ones(2, ml_dtypes.bfloat16), "x.npy": np.array(3), "": np.zeros((0, 2), bool)}
+    write_npz(Path("out.npz"), arrays)
+    found = read_npz(Path("out.npz"))
+    assert list(found) == list(arrays)
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(found[name], array, strict=True)
+
+
+def test_bench_makes_up_inputs(output, refusal):
+    assert "GFLOP/s" in output("bench", "m.onnx", "--shape", "ids=1,5", "--runs", "2")
+    report = json.loads(output("bench", "m.onnx", "--input", "feeds.npz", "--runs", "3", "--threads", "1", "--json"))
+    assert (report["runs"], report["threads"]) == (3, 1)
+    assert 0 < report["min_seconds"] <= report["median_seconds"]
+    assert [kernel["name"] for kernel in report["kernels"]] == ["take", "fused_matmul_relu"]
+    assert "--shape" in refusal("bench", "m.onnx")
+
+
+def test_show_prints_every_stage(output, refusal):
+    show = ["show", "m.onnx", "--shape", "ids=1,5"]
+    listing = output(*show)
+    assert "lookup" in listing and "fused_matmul_relu" in listing and "\x1b" not in listing
+    assert "call_tir" in output(*show, "--stage", "graph")
+    marks = {"func": "T_take", "trace": "apply_trace", "scheduled": "T_take", "lowered": "for ", "llvm": "define"}
+    for stage, mark in (marks | {"asm": "ret"}).items():
+        assert mark in output(*show, "--kernel", "take", "--stage", stage)
+    assert output(*show, "--stage", "trace").count("def apply_trace") == 2
+    (kernel,) = json.loads(output(*show, "--kernel", "take", "--json"))["kernels"]
+    assert kernel["nodes"] == ["lookup"] and "T_take" in kernel["func"]
+    assert "take" in refusal(*show, "--kernel", "tkae")
+
+
+def test_demo_checks_its_answer(output):
+    text = output("demo")
+    assert "matches NumPy" in text and "def apply_trace" in text and "GFLOP/s" in text
+
+
+def test_progress_is_plain_lines_when_stderr_is_no_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "QUIET_SECONDS", 0)
+    with terminal.progress_report() as report:
+        for done in range(100):
+            report("compiling", done, 100)
+    assert capsys.readouterr().err.endswith("s] compiling 0/100\n")
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda _: b"", lambda _: b"<html>\xff" * 9])
+@pytest.mark.parametrize("name", ["m.onnx", "feeds.npz"])
+def test_a_damaged_file_is_named(refusal, name, damage):
+    Path(name).write_bytes(damage(Path(name).read_bytes()))
+    assert name in refusal(*RUN)
+
+
+@pytest.mark.parametrize(
+    ("feeds", "cause"),
+    [
+        ({"idz": IDS}, "idz"),
+        ({"ids": IDS, "extra": IDS}, "extra"),
+        ({}, "ids"),
+        ({"ids": IDS[0]}, "ids"),
+        ({"ids": IDS.T}, "ids"),
+        ({"ids": IDS.astype(np.float32)}, "int64"),
+        ({"ids": IDS.astype(str)}, "int64"),
+        ({"ids": IDS + 1}, "range"),
+        ({"ids": IDS.astype(object)}, "never loaded"),
+    ],
+)
+def test_wrong_feeds_are_refused_and_nothing_is_written(refusal, feeds, cause):
+    np.savez("feeds.npz", **feeds)
+    assert cause in refusal(*RUN, "--output", "out.npz")
+    assert not Path("out.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause", "status"),
+    [
+        (["run", "absent.onnx"], "absent.onnx", 1),
+        (["run", "."], ".", 1),
+        (["run", "m.onnx"], "--input", 1),
+        (["run", "m.onnx", "--input", "absent.npz"], "absent.npz", 1),
+        ([*RUN, "--output", "absent/out.npz"], "no folder", 1),
+        ([*RUN, "--output", "."], "is a folder", 1),
+        ([*RUN, "--shape", "ids=1,6"], "shape", 1),
+        ([*RUN, "--target", "abacus"], "abacus", 1),
+        ([*RUN, "--precision", "int4"], "int4", 1),
+        (["show", "m.onnx", "--stage", "graph", "--kernel", "take"], "--kernel", 1),
+        ([*RUN, "--shape", "ids=1,-5"], "input_ids=1,128", 2),
+        ([*RUN, "--threads", "0"], "positive", 2),
+        (["show", "m.onnx", "--stage", "c"], "lowered", 2),
+        ([], "--help", 2),
+    ],
+)
+def test_wrong_arguments_are_refused(refusal, arguments, cause, status):
+    assert cause in refusal(*arguments, status=status)
+
+
+def test_ctrl_c_is_one_line(refusal, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(driver, "compile", interrupt)
+    assert "interrupted" in refusal(*RUN, status=130)
+
+
+def test_a_closed_pipe_is_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "treadle", *RUN], stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert done.returncode == 141
+    assert done.stderr.endswith("treadle: the output was closed before all of it was written\n")

@@ -1,1 +1,71 @@
-"""Treadle: a tensor compiler."""
+"""Treadle: a tensor compiler. Each name loads its package on first use, so that importing this is quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import (
+    InputError,
+    ModelError,
+    ScheduleError,
+    ScriptError,
+    TargetError,
+    TreadleError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from treadle.analysis.verifier import verify
+    from treadle.driver import Model, build, compile
+    from treadle.frontend.onnx.importer import from_onnx
+    from treadle.interpreter import interpret
+    from treadle.ir.equality import structural_equal
+    from treadle.ir.module import Module
+    from treadle.ir.stmt import PrimFunc
+    from treadle.lowering.pipeline import lower
+    from treadle.passes.pipeline import get_pipeline
+    from treadle.passes.recording import record_passes
+    from treadle.schedule.schedule import Schedule
+    from treadle.schedule.trace import Trace
+    from treadle.script.block_builder import BlockBuilder
+    from treadle.script.parser import parse
+    from treadle.target import Target
+
+_HOMES = {
+    "BlockBuilder": "script.block_builder",
+    "Model": "driver",
+    "Module": "ir.module",
+    "PrimFunc": "ir.stmt",
+    "Schedule": "schedule.schedule",
+    "Target": "target",
+    "Trace": "schedule.trace",
+    "build": "driver",
+    "compile": "driver",
+    "from_onnx": "frontend.onnx.importer",
+    "get_pipeline": "passes.pipeline",
+    "interpret": "interpreter",
+    "lower": "lowering.pipeline",
+    "parse": "script.parser",
+    "record_passes": "passes.recording",
+    "structural_equal": "ir.equality",
+    "verify": "analysis.verifier",
+}
+_PACKAGES = ("ops", "schedules", "script", "te")
+
+__all__ = [
+    "BlockBuilder", "InputError", "Model", "ModelError", "Module", "PrimFunc", "Schedule", "ScheduleError",
+    "ScriptError", "Target", "TargetError", "Trace", "TreadleError", "UnsupportedError", "build", "compile",
+    "from_onnx", "get_pipeline", "interpret", "lower", "parse", "record_passes", "structural_equal", "verify",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"treadle.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"treadle.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted((*__all__, *_PACKAGES))

@@ -103,6 +103,8 @@ class Footprint:
         """By each block's identity, its instances as if they were writes: the indices are its axes' values."""
         self.loop_sites: dict[Var, Site] = {}
         """The site of each loop's body."""
+        self.locals: set[Var] = set()
+        """The variables that `Let` defines."""
         self.private_depths: dict[Buffer, int] = {}
         """What `coverage.private_depth` has worked out so far."""
         self._values: dict[Var, Expr] = {}
@@ -150,6 +152,7 @@ class Footprint:
                 case Store():
                     self._record(stmt.buffer, stmt.indices, True, site)
                 case Let():
+                    self.locals.add(stmt.var)
                     self._bind({stmt.var: self._expand(stmt.value)})
                 case For():
                     loop = stmt.var, self._expand(stmt.start), self._expand(stmt.extent)

@@ -10,10 +10,11 @@ from treadle.ir.stmt import Stmt
 from treadle.ir.visit import substitution
 
 
-def conditions_to_reach(write: Access, read: Access, depth: int) -> list[Expr]:
+def conditions_to_reach(write: Access, read: Access, depth: int, in_order: bool = True) -> list[Expr]:
     """Conditions at `read` that are enough for `write` to have made its element, within the outer `depth` loops.
 
-    The iteration that made it is guessed. The conditions say that it exists, is not later, and hits the element.
+    The iteration that made it is guessed. The conditions say that it exists and hits the element, and with
+    `in_order`, that it is not a later one.
     """
     running = write.site.running(depth)
     shared = write.site.loops[depth : write.site.shared_depth(read.site)]
@@ -28,16 +29,17 @@ def conditions_to_reach(write: Access, read: Access, depth: int) -> list[Expr]:
     needed = [Binary("==", there(index), wanted) for index, wanted in zip(write.indices, read.indices)]
     for var, (start, extent) in running.items():
         needed += conjuncts(in_range(guess[var], there(extent), there(start)))
-    return needed + [there(c) for c in write.site.conditions] + [guess[var] <= var for var in same_iteration]
+    needed += [there(condition) for condition in write.site.conditions]
+    return needed + [guess[var] <= var for var in same_iteration if in_order]
 
 
 def _pins_a_loop(condition: Expr) -> bool:
     return isinstance(condition, Binary) and condition.op == "==" and condition.a.dtype == "int64"
 
 
-def reaches(write: Access, read: Access, depth: int, analyzer: Analyzer | None = None) -> bool:
+def reaches(write: Access, read: Access, depth: int, analyzer: Analyzer | None = None, in_order: bool = True) -> bool:
     analyzer = analyzer or read.site.analyzer
-    return all(c.pure and analyzer.prove(c) for c in conditions_to_reach(write, read, depth))
+    return all(c.pure and analyzer.prove(c) for c in conditions_to_reach(write, read, depth, in_order))
 
 
 def every_point(ranges: Sequence[Range], indices: Sequence[Expr], around: Site | None = None) -> Access:

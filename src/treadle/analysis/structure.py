@@ -35,8 +35,12 @@ def sole_store(block: Block) -> Store | None:
 
 def accumulation(block: Block) -> Accumulation | None:
     store = sole_store(block)
-    found = store and _split_off(store.value, Load(store.buffer, store.indices))
-    if store is None or not found or any(x.buffer is store.buffer for x in loads_in(found[1], *store.indices)):
+    return store and store_accumulation(store)
+
+
+def store_accumulation(store: Store) -> Accumulation | None:
+    found = _split_off(store.value, Load(store.buffer, store.indices))
+    if not found or any(x.buffer is store.buffer for x in loads_in(found[1], *store.indices)):
         return None
     return Accumulation(store, *found)
 

@@ -239,3 +239,28 @@ def replace_buffers(body: Body, buffers: Mapping[Buffer, Buffer]) -> Body:
         return stmt
 
     return map_statements(redirect_accesses(body, lambda b, indices: (buffers.get(b, b), indices)), declaration)
+
+
+def with_fresh_definitions(body: Body) -> Body:
+    """A copy that can stand beside the original: every variable, buffer and block that it defines is new."""
+    variables: dict[Var, Var] = {}
+    buffers: dict[Buffer, Buffer] = {}
+
+    def fresh(var: Var) -> Var:
+        return variables.setdefault(var, Var(var.name, var.dtype))
+
+    def redefine(stmt: Stmt) -> Stmt:
+        match stmt:
+            case For() | Let():
+                return replace(stmt, var=fresh(stmt.var))
+            case Allocate():
+                buffers[stmt.buffer] = stmt.buffer
+            case Block():
+                buffers.update({match.buffer: match.buffer for match in stmt.matches})
+                return replace(stmt, axes=tuple(replace(a, var=fresh(a.var)) for a in stmt.axes), identity=object())
+        return stmt
+
+    body = map_statements(body, redefine)
+    rename = substitution(variables)
+    buffers = {buffer: replace(buffer, shape=tuple(map(rename, buffer.shape))) for buffer in buffers}
+    return map_expressions(replace_buffers(body, buffers) if buffers else body, rename)

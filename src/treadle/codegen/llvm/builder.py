@@ -1,0 +1,206 @@
+"""Writing one LLVM function: control flow, and instructions that are merged and hoisted as they are written."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Value(NamedTuple):
+    """An operand. `depth` is how many scopes were open where it was defined."""
+
+    name: str
+    scalar: str
+    lanes: int = 1
+    depth: int = 0
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.scalar, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def vector_type(scalar: str, lanes: int) -> str:
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def integer(value: int, scalar: str = "i64") -> Value:
+    return Value(str(value), scalar)
+
+
+@dataclass
+class _Scope:
+    floor: int  # the outermost scope that may receive this one's invariant instructions
+    lines: list[str] = field(default_factory=list)
+    values: dict[str, Value] = field(default_factory=dict)
+    loads: dict[object, dict[str, Value]] = field(default_factory=dict)
+
+
+class Builder:
+    """The text of a nested scope joins its parent's when it closes, so until then the parent can still be added to."""
+
+    def __init__(self, declarations: set[str]) -> None:
+        self.declarations = declarations
+        self._entry: list[str] = []
+        self._scopes = [_Scope(0)]
+        self._numbers = itertools.count()
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def line(self, text: str) -> None:
+        self._scopes[-1].lines.append(text)
+
+    def effect(self, text: str, scalar: str, lanes: int = 1) -> Value:
+        """An instruction that stays where it is."""
+        value = Value(self.fresh("%v"), scalar, lanes, len(self._scopes) - 1)
+        self.line(f"{value.name} = {text}")
+        return value
+
+    def pure(self, text: str, scalar: str, lanes: int, *operands: Value) -> Value:
+        """An instruction that cannot trap. It is written once, outside the loops that its operands do not vary in.
+
+        It stays inside a branch, where rare cases cost the common one no registers.
+        """
+        depth = max((operand.depth for operand in operands), default=0)
+        for scope in self._scopes[depth:]:
+            if text in scope.values:
+                return scope.values[text]
+        depth = max(depth, self._scopes[-1].floor)
+        value = self._scopes[depth].values[text] = Value(self.fresh("%v"), scalar, lanes, depth)
+        self._scopes[depth].lines.append(f"{value.name} = {text}")
+        return value
+
+    def load(self, memory: object, text: str, scalar: str, lanes: int) -> Value:
+        """A read of `memory`, reused within this scope until `forget`."""
+        loads = self._scopes[-1].loads.setdefault(memory, {})
+        if text not in loads:
+            loads[text] = self.effect(text, scalar, lanes)
+        return loads[text]
+
+    def forget(self, memory: object = None) -> None:
+        """Notes a write to `memory`, or to anything."""
+        for scope in self._scopes:
+            scope.loads.clear() if memory is None else scope.loads.pop(memory, None)
+
+    def binary(self, op: str, a: Value, b: Value) -> Value:
+        a, b = self.widen(a, b.lanes), self.widen(b, a.lanes)
+        return self.pure(f"{op} {a}, {b.name}", "i1" if "cmp" in op else a.scalar, a.lanes, a, b)
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        lanes = max(condition.lanes, a.lanes, b.lanes)
+        a, b = self.widen(a, lanes), self.widen(b, lanes)
+        return self.pure(f"select {condition}, {a}, {b}", a.scalar, lanes, condition, a, b)
+
+    def convert(self, op: str, value: Value, scalar: str, lanes: int | None = None) -> Value:
+        lanes = lanes or value.lanes
+        return self.pure(f"{op} {value} to {vector_type(scalar, lanes)}", scalar, lanes, value)
+
+    def offset(self, pointer: Value, scalar: str, index: Value) -> Value:
+        """The address `index` elements on."""
+        if index.name == "0":
+            return pointer
+        lanes = max(pointer.lanes, index.lanes)
+        return self.pure(f"getelementptr {scalar}, {pointer}, {index}", "ptr", lanes, pointer, index)
+
+    def widen(self, value: Value, lanes: int) -> Value:
+        """A scalar in every lane. A vector stays as it is."""
+        if value.lanes > 1 or lanes == 1:
+            return value
+        if not value.name.startswith("%"):
+            return Value(f"splat ({value})", value.scalar, lanes)
+        first = self.insert(Value("poison", value.scalar, lanes), value, 0)
+        return self.shuffle(first, [0] * lanes)
+
+    def insert(self, vector: Value, value: Value, lane: int) -> Value:
+        return self.pure(f"insertelement {vector}, {value}, i64 {lane}", value.scalar, vector.lanes, vector, value)
+
+    def extract(self, vector: Value, lane: Value) -> Value:
+        if vector.lanes == 1:
+            return vector
+        return self.pure(f"extractelement {vector}, {lane}", vector.scalar, 1, vector, lane)
+
+    def shuffle(self, vector: Value, lanes: list[int]) -> Value:
+        if len(lanes) == 1:
+            return self.extract(vector, integer(lanes[0]))
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return self.pure(f"shufflevector {vector}, {vector.type} poison, {mask}", vector.scalar, len(lanes), vector)
+
+    def call_text(self, name: str, result: str, *args: Value) -> str:
+        """A call of a function that is defined elsewhere, which this declares."""
+        self.declarations.add(f"declare {result} @{name}({', '.join(arg.type for arg in args)})")
+        return f"call {result} @{name}({', '.join(map(str, args))})"
+
+    def intrinsic(self, name: str, *args: Value) -> Value:
+        """A pure intrinsic whose arguments and result all have one type."""
+        lanes = max(arg.lanes for arg in args)
+        args = tuple(self.widen(arg, lanes) for arg in args)
+        text = self.call_text(f"llvm.{name}.{mangled(args[0])}", args[0].type, *args)
+        return self.pure(text, args[0].scalar, lanes, *args)
+
+    def stack(self, size: int) -> Value:
+        value = Value(self.fresh("%v"), "ptr")
+        self._entry.append(f"{value.name} = alloca [{size} x i8], align 64")
+        return value
+
+    @contextmanager
+    def loop(self, begin: Value, end: Value) -> Iterator[Value]:
+        label = self.fresh("loop")
+        index = Value(f"%{label}.index", "i64", 1, len(self._scopes))
+        entered = self.binary("icmp slt", begin, end)
+        self._scopes.append(_Scope(self._scopes[-1].floor))
+        yield index
+        body = self._scopes.pop().lines
+        self._scopes[-1].lines += [
+            f"br {entered}, label %{label}.enter, label %{label}.exit",
+            f"{label}.enter:",
+            f"br label %{label}",
+            f"{label}:",
+            f"{index.name} = phi i64 [{begin.name}, %{label}.enter], [%{label}.next, %{label}.latch]",
+            *body,
+            f"br label %{label}.latch",
+            f"{label}.latch:",
+            f"%{label}.next = add nsw {index}, 1",
+            f"%{label}.more = icmp ne i64 %{label}.next, {end.name}",
+            f"br i1 %{label}.more, label %{label}, label %{label}.exit",
+            f"{label}.exit:",
+        ]
+
+    @contextmanager
+    def block(self, label: str, following: str) -> Iterator[None]:
+        """Code that is jumped to. Its last basic block is `label.end`, and goes on to `following`."""
+        self._scopes.append(_Scope(len(self._scopes)))
+        yield
+        body = self._scopes.pop().lines
+        self._scopes[-1].lines += [
+            f"{label}:",
+            *body,
+            f"br label %{label}.end",
+            f"{label}.end:",
+            f"br label %{following}",
+        ]
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        label = self.fresh("then")
+        self.line(f"br {condition}, label %{label}, label %{label}.join")
+        with self.block(label, f"{label}.join"):
+            yield
+        self.line(f"{label}.join:")
+
+    def leave(self, status: Value) -> None:
+        self.line(f"ret {status}")
+        self.line(f"{self.fresh('unreached')}:")
+
+    def finish(self, header: str) -> str:
+        lines = (*self._entry, *self._scopes[0].lines, "ret i32 0")
+        return "\n".join([f"{header} {{", *(line if line.endswith(":") else f"  {line}" for line in lines), "}"])
+
+
+def mangled(value: Value) -> str:
+    """A type as the name of an overloaded intrinsic spells it."""
+    scalar = {"float": "f32", "double": "f64", "ptr": "p0"}.get(value.scalar, value.scalar)
+    return scalar if value.lanes == 1 else f"v{value.lanes}{scalar}"

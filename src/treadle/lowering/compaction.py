@@ -1,0 +1,80 @@
+"""Allocating each buffer inside the innermost loop that can own it, and only as large as one iteration needs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from treadle.analysis.accesses import Footprint, footprint
+from treadle.analysis.coverage import private_depth
+from treadle.analysis.regions import outer_site, swept_spans
+from treadle.arith.analyzer import Analyzer
+from treadle.arith.spans import Span
+from treadle.ir.expr import ZERO, Address, Buffer, Expr, Var
+from treadle.ir.stmt import Allocate, Body, For, PrimFunc, Stmt, While
+from treadle.ir.visit import bodies, expressions_in, map_statements, redirect_accesses, updated
+
+
+class Compaction(NamedTuple):
+    """`buffer` holds the old one from `origin` on. It is allocated in the loop of `owner`, or else where it was."""
+
+    buffer: Buffer
+    origin: tuple[Expr, ...]
+    owner: Var | None
+
+
+def plan_compaction(func: PrimFunc) -> dict[Buffer, Compaction]:
+    found = footprint(func)
+    addressed = {expr.buffer for expr in expressions_in(func.body) if isinstance(expr, Address)}
+    return {
+        buffer: _plan(found, buffer, depth, buffer in addressed)
+        for buffer, depth in _allocations(func.body, 0)
+        if buffer in found.by_buffer
+    }
+
+
+def _allocations(body: Body, depth: int) -> Iterator[tuple[Buffer, int]]:
+    for stmt in body:
+        if isinstance(stmt, Allocate) and stmt.offset is None:
+            yield stmt.buffer, depth
+        for inner in bodies(stmt):
+            yield from _allocations(inner, depth + isinstance(stmt, For | While))
+
+
+def _plan(found: Footprint, buffer: Buffer, own_depth: int, addressed: bool) -> Compaction:
+    accesses = found.by_buffer[buffer]
+    loops = [var for var, _, _ in accesses[0].site.loops]
+    depth = max(own_depth, private_depth(found, buffer))
+    while depth > own_depth and loops[depth - 1] not in found.loop_sites:  # a `while`
+        depth -= 1
+    owner = loops[depth - 1] if depth > own_depth else None
+    if buffer.strides or any(access.is_foreign for access in accesses) or (addressed and depth == 0):
+        return Compaction(buffer, (ZERO,) * len(buffer.shape), owner)
+    analyzer = outer_site(accesses[0].site, depth).analyzer
+    boxes = [_smaller(analyzer, span, size, loops) for span, size in zip(swept_spans(accesses, depth), buffer.shape)]
+    smaller = replace(buffer, shape=tuple(extent for _, extent in boxes))
+    return Compaction(smaller, tuple(start for start, _ in boxes), owner)
+
+
+def _smaller(analyzer: Analyzer, span: Span | None, size: Expr, loops: list[Var]) -> tuple[Expr, Expr]:
+    if span is None or not span.extent.vars.isdisjoint(loops):
+        return ZERO, size
+    if span.width.value is None and not analyzer.prove(span.extent <= size):
+        return ZERO, size
+    return (ZERO, size) if analyzer.prove(size <= span.extent) else (span.start, span.extent)
+
+
+def compact_buffers(body: Body, plan: dict[Buffer, Compaction]) -> Body:
+    def redirect(buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Buffer, tuple[Expr, ...]]:
+        if buffer not in plan:
+            return buffer, indices
+        return plan[buffer].buffer, tuple(index - start for index, start in zip(indices, plan[buffer].origin))
+
+    def allocate(stmt: Stmt) -> Stmt | Body:
+        if isinstance(stmt, Allocate) and stmt.buffer in plan:
+            return Allocate(plan[stmt.buffer].buffer) if plan[stmt.buffer].owner is None else ()
+        if isinstance(stmt, For):
+            owned = (Allocate(each.buffer) for each in plan.values() if each.owner is stmt.var)
+            return updated(stmt, body=(*owned, *stmt.body))
+        return stmt
+
+    return map_statements(redirect_accesses(body, redirect), allocate)

@@ -1,0 +1,28 @@
+"""The steps of lowering a kernel, in order."""
+
+from dataclasses import replace
+
+from treadle.ir.stmt import PrimFunc
+from treadle.lowering.approximations import approximate_functions
+from treadle.lowering.blocks import remove_blocks
+from treadle.lowering.bounds import check_bounds
+from treadle.lowering.compaction import compact_buffers, plan_compaction
+from treadle.lowering.half import widen_half_precision
+from treadle.lowering.versioning import version_loops
+from treadle.lowering.workspace import place_buffers
+
+
+def lower(func: PrimFunc) -> PrimFunc:
+    """The same function with no blocks, every access in bounds or checked, and every buffer given its place.
+
+    Its attribute "workspace" is how many bytes of scratch memory a call needs.
+    """
+    plan = plan_compaction(func)  # on the very blocks that were verified, so that it finds the same proofs
+    body = remove_blocks(func.body)
+    body = check_bounds(body)  # before compaction, which trusts the indices and forgets the shapes
+    body = compact_buffers(body, plan)
+    body = version_loops(body)
+    body = widen_half_precision(body)
+    body = approximate_functions(body)
+    body, workspace = place_buffers(body)
+    return replace(func, body=body).with_attr("workspace", workspace)

@@ -1,0 +1,66 @@
+"""Simplifying flat statements with what the loops and conditions around them say."""
+
+from dataclasses import replace
+
+from treadle.arith.analyzer import Analyzer, negate
+from treadle.ir.expr import FALSE, ONE, TRUE, Expr, conjunction, conjuncts, minimum, static
+from treadle.ir.stmt import Allocate, Assert, Body, For, If, LoopKind, Stmt
+from treadle.ir.visit import map_bodies, map_own_expressions, substitute_body, updated
+
+
+def simplify_body(body: Body, analyzer: Analyzer) -> Body:
+    """Also drops what cannot run and loops of one iteration, moves guards outward, and turns guards into extents."""
+    result = tuple(new for stmt in body for new in _simplify(stmt, analyzer))
+    return () if all(isinstance(stmt, Allocate) for stmt in result) else result
+
+
+def _simplify(stmt: Stmt, analyzer: Analyzer) -> Body:
+    stmt = map_own_expressions(stmt, analyzer.simplify)
+    match stmt:
+        case For():
+            return _simplify_loop(stmt, analyzer)
+        case If(condition, body, otherwise):
+            body = () if condition is FALSE else simplify_body(body, analyzer.assuming(condition))
+            if otherwise:
+                otherwise = () if condition is TRUE else simplify_body(otherwise, analyzer.assuming(negate(condition)))
+            if condition is TRUE or condition is FALSE:
+                return body + otherwise
+            if not body:
+                return (If(negate(condition), otherwise),) if otherwise else ()
+            return (If(condition, body, otherwise),)
+        case Assert(condition) if condition is TRUE:
+            return ()
+    return (map_bodies(stmt, lambda body: simplify_body(body, analyzer)),)
+
+
+def _simplify_loop(loop: For, analyzer: Analyzer) -> Body:
+    count = static(loop.extent)
+    if count is not None and count <= 0:
+        return ()
+    if count == 1 and loop.start.pure and loop.kind is not LoopKind.THREAD:
+        return simplify_body(substitute_body(loop.body, {loop.var: loop.start}), analyzer)
+    body = simplify_body(loop.body, analyzer.within((loop.var, loop.start, loop.extent)))
+    guard = body[0] if len(body) == 1 else None
+    if not isinstance(guard, If) or guard.otherwise or not (loop.start.pure and loop.extent.pure):
+        return (updated(loop, body=body),) if body else ()
+    outside, inside, extent = [], [], loop.extent
+    for condition in conjuncts(guard.condition):
+        limit = _limit(analyzer, condition, loop)
+        if condition.pure and loop.var not in condition.vars:
+            outside.append(condition)
+        elif limit is not None and (loop.kind is LoopKind.SERIAL or not limit.vars):
+            extent = analyzer.simplify(minimum(extent, limit))
+        else:
+            inside.append(condition)
+    loop = replace(loop, extent=extent, body=(If(conjunction(inside), guard.body),) if inside else guard.body)
+    result = _simplify_loop(loop, analyzer) if extent is ONE else (loop,)
+    return (If(conjunction(outside), result),) if outside else result
+
+
+def _limit(analyzer: Analyzer, condition: Expr, loop: For) -> Expr | None:
+    """How many iterations pass `condition`, if it is an upper bound on the loop's variable."""
+    forms = analyzer.inequalities(condition)
+    if len(forms) != 1 or forms[0].terms.get(loop.var, 0) >= 0:
+        return None
+    rest = forms[0].without(loop.var).expr()
+    return None if loop.var in rest.vars else analyzer.simplify(rest // -forms[0].terms[loop.var] + 1 - loop.start)

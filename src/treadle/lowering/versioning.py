@@ -1,0 +1,93 @@
+"""Taking guards out of register tiles.
+
+A guard inside unrolled or vectorised loops comes from a remainder or from padding, and passes for nearly every
+tile. It is decided once for each tile, as far out as possible: one copy of the body has no guard, and the other is
+simplified for the edge. With static shapes that copy knows which tile it is, so its guards turn into constants too.
+"""
+
+from collections.abc import Iterator
+
+from treadle.arith.analyzer import Analyzer, at_least_zero, negate
+from treadle.arith.spans import Ranges, sweep
+from treadle.ir.expr import Binary, Call, Const, Expr, Select, Var
+from treadle.ir.stmt import Body, For, If, Let, LoopKind, Stmt
+from treadle.ir.visit import bodies, own_expressions, subexpressions, updated, with_fresh_definitions
+from treadle.lowering.simplification import simplify_body
+
+_MOST_COPIES = 20
+"""For each loop nest. The copies for the commonest cases are made first."""
+
+
+def version_loops(body: Body) -> Body:
+    analyzer = Analyzer()
+    return tuple(_Versioner().descend(stmt, analyzer) for stmt in simplify_body(body, analyzer))
+
+
+def _is_tile(loop: For) -> bool:
+    return loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and isinstance(loop.extent, Const)
+
+
+class _Versioner:
+    def __init__(self) -> None:
+        self.copies = 1
+
+    def descend(self, stmt: Stmt, analyzer: Analyzer) -> Stmt:
+        match stmt:
+            case For() if not _is_tile(stmt):
+                return updated(stmt, body=self.version(stmt.body, analyzer.within((stmt.var, stmt.start, stmt.extent))))
+            case If(condition, body, otherwise):
+                otherwise = otherwise and self.version(otherwise, analyzer.assuming(negate(condition)))
+                return If(condition, self.version(body, analyzer.assuming(condition)), otherwise)
+        return stmt
+
+    def version(self, body: Body, analyzer: Analyzer) -> Body:
+        test = next(_tests(body, analyzer), None) if self.copies < _MOST_COPIES else None
+        if test is None:
+            return tuple(self.descend(stmt, analyzer) for stmt in body)
+        self.copies += 1
+        passed, failed = analyzer.assuming(test), analyzer.assuming(negate(test))
+        usual = self.version(simplify_body(body, passed), passed)
+        return (If(test, usual, self.version(with_fresh_definitions(simplify_body(body, failed)), failed)),)
+
+
+def _tests(body: Body, analyzer: Analyzer) -> Iterator[Expr]:
+    """Conditions, still open here, under which a guard in the loops of `body` always passes or never does."""
+    for comparison, tile, unavailable in _guards(body, {}, frozenset(), False):
+        for form in analyzer.inequalities(comparison) if comparison.vars.isdisjoint(unavailable) else ():
+            span = sweep(analyzer, form.expr(), tile)
+            for candidate in (span.first, -span.first - span.width - 1) if span else ():
+                if not analyzer.nonnegative(candidate) and not analyzer.nonnegative(-candidate - 1):
+                    test = at_least_zero(candidate)
+                    if _settles(analyzer, test):
+                        yield test
+
+
+def _settles(analyzer: Analyzer, test: Expr) -> bool:
+    """Whether each copy will know its own case, and so not be split on it again."""
+    return all(analyzer.assuming(case).prove(case) for case in (test, negate(test)))
+
+
+def _guards(
+    body: Body, tile: Ranges, inner: frozenset[Var], looped: bool
+) -> Iterator[tuple[Expr, Ranges, frozenset[Var]]]:
+    """Each comparison that decides something inside a loop, with the tile loops and the other variables around it."""
+    for stmt in body:
+        if looped:
+            conditions = [e.condition for e in subexpressions(*own_expressions(stmt)) if isinstance(e, Select)]
+            for condition in conditions + ([stmt.condition] if isinstance(stmt, If) else []):
+                yield from ((comparison, tile, inner) for comparison in _comparisons(condition))
+        if isinstance(stmt, For) and _is_tile(stmt) and stmt.start.vars.isdisjoint(inner):
+            yield from _guards(stmt.body, {**tile, stmt.var: (stmt.start, stmt.extent)}, inner, True)
+        elif isinstance(stmt, For):
+            yield from _guards(stmt.body, tile, inner | {stmt.var}, True)
+        elif isinstance(stmt, Let):
+            inner |= {stmt.var}
+        else:
+            for nested in bodies(stmt):
+                yield from _guards(nested, tile, inner, looped)
+
+
+def _comparisons(condition: Expr) -> list[Expr]:
+    if isinstance(condition, Binary | Call) and condition.op in ("and", "or", "not"):
+        return [part for operand in condition.operands for part in _comparisons(operand)]
+    return [condition]

@@ -1,0 +1,65 @@
+"""Giving each buffer its place: small ones on the stack, the rest in the workspace that the caller passes."""
+
+from dataclasses import replace
+
+from treadle import dtype as dt
+from treadle.arith.analyzer import simplify
+from treadle.errors import UnsupportedError
+from treadle.ir.expr import ZERO, Buffer, Call, Expr, Var, ceildiv, maximum, product, static
+from treadle.ir.stmt import Allocate, Body, For, Let, LoopKind, Stmt
+from treadle.ir.visit import map_bodies, walk
+from treadle.runtime.abi import ALIGNMENT
+
+_STACK_BUFFER_BYTES = 4096
+"""The largest buffer on the stack: enough for any register tile, and safe in a thread with a small stack."""
+
+
+def allocated_bytes(buffer: Buffer) -> Expr:
+    """Rounded up to the alignment."""
+    count = product(buffer.shape)
+    if buffer.strides:
+        count = sum(((size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides)), ZERO) + 1
+    count += buffer.elem_offset if buffer.elem_offset is not None else 0
+    return simplify(ceildiv(maximum(count, 0) * dt.itemsize(buffer.dtype), ALIGNMENT) * ALIGNMENT)
+
+
+def place_buffers(body: Body) -> tuple[Body, Expr]:
+    """The body with offsets on its large allocations, and the size of the workspace.
+
+    Each thread has its own part for what a parallel loop allocates. A parallel loop inside another becomes serial.
+    """
+    local = {stmt.var for stmt in walk(body) if isinstance(stmt, For | Let)}
+    body, size = _place(body, ZERO, local, False)
+    return body, simplify(size)
+
+
+def _place(body: Body, base: Expr, local: set[Var], threaded: bool) -> tuple[Body, Expr]:
+    """Lays buffers out from `base` on, like a stack. Also gives the bytes needed."""
+    result: list[Stmt] = []
+    used: Expr = ZERO
+    peak: Expr = ZERO
+
+    def nested(inner: Body) -> Body:
+        nonlocal peak
+        inner, size = _place(inner, base + used, local, threaded)
+        peak = maximum(peak, used + size) if size is not ZERO else peak
+        return inner
+
+    for stmt in body:
+        if isinstance(stmt, Allocate):
+            size = allocated_bytes(stmt.buffer)
+            if not size.pure or not size.vars.isdisjoint(local):
+                raise UnsupportedError(f"the shape of {stmt.buffer.name} varies within the call; give it its largest")
+            if size.vars or (static(size) or 0) > _STACK_BUFFER_BYTES:
+                stmt, used = Allocate(stmt.buffer, simplify(base + used)), used + size
+        elif isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL and not threaded:
+            share = _place(stmt.body, ZERO, local, True)[1]
+            own = base + used + Call("thread_index", (), dt.INDEX) * share
+            stmt = replace(stmt, body=_place(stmt.body, own, local, True)[0])
+            peak = maximum(peak, used + Call("thread_count", (), dt.INDEX) * share)
+        elif isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
+            stmt = replace(stmt, kind=LoopKind.SERIAL, body=nested(stmt.body))
+        else:
+            stmt = map_bodies(stmt, nested)
+        result.append(stmt)
+    return tuple(result), simplify(maximum(peak, used))

@@ -1,0 +1,1 @@
+"""`Schedule`: rewrites of a function's loops, each of which proves that it keeps the answer."""

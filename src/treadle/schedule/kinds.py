@@ -1,0 +1,38 @@
+"""Primitives that say how a loop runs, and leave its shape alone."""
+
+from dataclasses import replace
+
+from treadle.analysis.dependence import dependences
+from treadle.analysis.structure import accumulation
+from treadle.analysis.verifier import describe
+from treadle.ir.stmt import For, LoopKind, PrimFunc
+from treadle.ir.visit import walk
+from treadle.schedule.tree import Refusal, path_to, replaced
+
+
+def set_kind(func: PrimFunc, loop: For, kind: LoopKind) -> PrimFunc:
+    if kind in (LoopKind.VECTORIZED, LoopKind.UNROLLED):
+        require_constant_extent(loop)
+    new = replace(loop, kind=kind, thread=None)
+    if new.is_concurrent:
+        require_independent_iterations(func, loop)
+    return replaced(func, {loop: (new,)})
+
+
+def require_constant_extent(loop: For) -> None:
+    if loop.extent.vars or not loop.extent.pure:
+        raise Refusal(f"its extent, {loop.extent}, is not a constant", loop, "Split it, and use the inner loop.")
+
+
+def require_independent_iterations(func: PrimFunc, loop: For) -> None:
+    dependence = next(dependences(func, [loop]), None)
+    if dependence is None:
+        return
+    nearby = (stmt for stmt in (*path_to(func, loop)[:-1], *walk(loop.body)) if isinstance(stmt, For))
+    free = [other.var.name for other in nearby if not any(dependences(func, [other]))]
+    advice = f"Loops that can run in parallel: {', '.join(free) or 'none in this nest'}."
+    block = dependence.write.site.block
+    if block and block is dependence.other.site.block and accumulation(block):
+        advice += f" To split the sum across threads or lanes, use rfactor({loop.var.name}) first."
+        raise Refusal(f'block "{block.name}" sums over it, so {describe(dependence)}', loop, advice)
+    raise Refusal(describe(dependence), loop, advice)

@@ -1,0 +1,147 @@
+"""Primitives that reshape a loop nest: split, fuse and reorder."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from treadle.analysis.accesses import footprint
+from treadle.analysis.dependence import Dependence, dependences
+from treadle.analysis.structure import accumulation
+from treadle.analysis.verifier import describe
+from treadle.arith.analyzer import prove, simplify
+from treadle.ir.expr import TRUE, ZERO, Expr, Var, as_index, ceildiv, maximum, product, select
+from treadle.ir.stmt import Block, Body, For, If, LoopKind, PrimFunc, Stmt
+from treadle.ir.visit import substitute_body, updated
+from treadle.schedule.instances import require_init_first
+from treadle.schedule.tree import Refusal, nest, path_to, replaced
+
+
+def split(func: PrimFunc, loop: For, factors: Sequence[int | None]) -> tuple[PrimFunc, list[Var]]:
+    _require_plain(loop)
+    extents = _split_extents(loop, factors)
+    parts = [Var(f"{loop.var.name}_{number}") for number in range(len(extents))]
+    offset = simplify(sum((part * product(extents[i + 1 :]) for i, part in enumerate(parts)), ZERO))
+    body = substitute_body(loop.body, {loop.var: offset + loop.start})
+    if not prove(product(extents) <= loop.extent):
+        body = guarded(body, offset < loop.extent)
+    loops = [For(part, extent, ()) for part, extent in zip(parts, extents)]
+    return replaced(func, {loop: nest(loops, body)}), parts
+
+
+def _split_extents(loop: For, factors: Sequence[int | None]) -> list[Expr]:
+    given = [factor for factor in factors if factor is not None]
+    if not factors or len(factors) - len(given) > 1:
+        raise Refusal(f"the factors {list(factors)} must be one or more, with at most one None", loop)
+    if any(factor <= 0 for factor in given) or math.prod(given) >= 2**40:
+        raise Refusal(f"the factors {list(factors)} must be positive, with a product below 2**40", loop)
+    if len(given) == len(factors) and not prove(loop.extent <= product(given)):
+        advice = "Give None for one factor, to have it inferred."
+        raise Refusal(f"the factors {given} cover fewer than its {loop.extent} iterations", loop, advice)
+    inferred = simplify(ceildiv(loop.extent, product(given)))
+    return [inferred if factor is None else as_index(factor) for factor in factors]
+
+
+def fuse(func: PrimFunc, loops: Sequence[For]) -> tuple[PrimFunc, Var]:
+    for outer, inner in itertools.pairwise(loops):
+        if outer.body != (inner,):
+            advice = "Give neighbouring loops, the outermost first; reorder brings them together."
+            raise Refusal(f"loop {inner.var.name} is not all that loop {outer.var.name} holds", outer, advice)
+    for loop in loops:
+        _require_plain(loop)
+        _require_independent_range(loop, loops)
+    fused = Var("_".join(loop.var.name for loop in loops) + "_fused")
+    # A negative extent means no iterations, but two would multiply to some.
+    extents = [simplify(maximum(loop.extent, 0)) for loop in loops]
+    values = {}
+    for index, loop in enumerate(loops):
+        digit = fused // product(extents[index + 1 :])
+        values[loop.var] = (digit % extents[index] if index else digit) + loop.start
+    new = For(fused, simplify(product(extents)), substitute_body(loops[-1].body, values))
+    return replaced(func, {loops[0]: (new,)}), fused
+
+
+def reorder(func: PrimFunc, ordered: Sequence[For]) -> PrimFunc:
+    if len(set(ordered)) != len(ordered):
+        raise Refusal("a loop is given twice")
+    old = _chain(func, ordered)
+    slots = iter(ordered)
+    new = [next(slots) if loop in ordered else loop for loop in old]
+    while old and old[0] is new[0]:
+        old, new = old[1:], new[1:]
+    if not old:
+        return func
+    for index, loop in enumerate(new):
+        _require_independent_range(loop, new[index + 1 :])
+    order = [old.index(loop) for loop in new]
+    sums: dict[Block, None] = {}
+    for dependence in dependences(func, old):
+        block = dependence.write.site.block
+        if not _is_reversed(dependence, order):
+            continue
+        if block is None or block is not dependence.other.site.block or not accumulation(block):
+            raise Refusal(f"{describe(dependence)}, and their order would change", old[0])
+        sums[block] = None
+    for block in sums:
+        require_init_first(footprint(func), block, old)
+    return replaced(func, {old[0]: nest(new, old[-1].body)})
+
+
+def _chain(func: PrimFunc, loops: Sequence[For]) -> list[For]:
+    """The perfect nest from the outermost of the loops to the innermost."""
+    path = max((path_to(func, loop) for loop in loops), key=len)
+    for loop in loops:
+        if loop not in path:
+            raise Refusal(f"loop {loop.var.name} is not in one nest with the others", loop)
+    chain = path[min(map(path.index, loops)) :]
+    for outer, inner in itertools.pairwise(chain):
+        if not isinstance(outer, For) or outer.body != (inner,):
+            advice = "Reorder first, and then use compute_at or decompose_reduction."
+            raise Refusal("the loops are not perfectly nested: something else lies between them", outer, advice)
+    return [loop for loop in chain if isinstance(loop, For)]
+
+
+def _is_reversed(dependence: Dependence, order: Sequence[int]) -> bool:
+    """Whether the loop that decides which access comes first may become one that decides otherwise."""
+    distances = dependence.distances
+    moving = [index for index, distance in enumerate(distances) if distance != 0]
+    for was, becomes in itertools.combinations(moving, 2):
+        # `was` can decide now, and `becomes` afterwards, if every loop before each of them can be at distance 0.
+        before = [*range(was), *order[: order.index(becomes)]]
+        if was not in before and not any(distances[index] for index in before):
+            a, b = distances[was], distances[becomes]
+            if a is None or b is None or a * b < 0:
+                return True
+    return False
+
+
+def _require_plain(loop: For) -> None:
+    if loop.kind is not LoopKind.SERIAL or loop.annotations:
+        what = "annotated" if loop.annotations else loop.kind.name.lower()
+        raise Refusal(f"loop {loop.var.name} is already {what}", loop, "Split and fuse loops before marking them.")
+    _require_independent_range(loop, ())
+
+
+def _require_independent_range(loop: For, others: Sequence[For]) -> None:
+    if not (loop.start.pure and loop.extent.pure):
+        raise Refusal(f"the range of loop {loop.var.name} is read from memory", loop, "Name it with a variable first.")
+    for other in others:
+        if other.var in loop.start.vars | loop.extent.vars:
+            raise Refusal(f"the range of loop {loop.var.name} depends on loop {other.var.name}", loop)
+
+
+def guarded(body: Body, condition: Expr) -> Body:
+    """`body`, run only where `condition` holds. Blocks take it as a predicate, so that nests stay perfect."""
+    if not all(
+        isinstance(stmt, Block) or (isinstance(stmt, For) and stmt.start.pure and stmt.extent.pure) for stmt in body
+    ):
+        return (If(condition, body),)
+
+    def guard(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Block):
+            old = stmt.predicate
+            return replace(stmt, predicate=condition & old if old.pure else select(condition, old, False))
+        assert isinstance(stmt, For)
+        return updated(stmt, body=guarded(stmt.body, condition))
+
+    return body if condition is TRUE else tuple(map(guard, body))

@@ -1,0 +1,129 @@
+"""Assembling a legalized module into an artifact: its units, its weights and the host function that joins them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from typing import IO, TypeAlias
+
+import numpy as np
+
+from treadle.codegen.llvm.module import emit_llvm
+from treadle.driver.manifest import ConstantRecord, KernelRecord, Manifest
+from treadle.driver.unit import Packing, Unit, compile_unit
+from treadle.driver.weights import WeightStore
+from treadle.ir.equality import fingerprint
+from treadle.ir.graph import Binding, Constant, Graph, KernelCall, Value
+from treadle.ir.module import Module
+from treadle.ir.names import NameSupply
+from treadle.ir.printer import print_script
+from treadle.lowering.host import Launch, Place, host_for_graph
+from treadle.lowering.memory import storage_owners
+from treadle.runtime.artifact import Artifact, ArtifactWriter
+from treadle.runtime.native import compile_object
+from treadle.target import Target
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Is told the phase, how many of its steps are done, and how many it has."""
+
+
+def no_progress(phase: str, done: int, total: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Reused:
+    """The parts of an earlier model that a new one shares. Its `kernels` are by name."""
+
+    kernels: Mapping[str, tuple[KernelRecord, Unit]] = field(default_factory=dict)
+    constants: Mapping[Constant, ConstantRecord] = field(default_factory=dict)
+    weights: Sequence[np.ndarray] = ()
+
+
+def kernel_calls(graph: Graph) -> list[tuple[Binding, KernelCall]]:
+    """In the order in which they run."""
+    return [(binding, binding.call) for binding in graph.bindings if isinstance(binding.call, KernelCall)]
+
+
+class Assembler:
+    """Compiles every kernel that is not reused when it is made, and can then write the artifact."""
+
+    def __init__(
+        self, mod: Module, target: Target, threads: int, progress: Progress = no_progress, reused: Reused | None = None
+    ) -> None:
+        self._mod, self._target, self._progress, self._reused = mod, target, progress, reused or Reused()
+        self._calls = kernel_calls(mod["main"])
+        self._owners = storage_owners(mod["main"])
+        self.compiled = self._compile_units(threads)
+
+    def write(self, file: IO[bytes], source_files: Mapping[str, str | None]) -> Artifact:
+        writer = ArtifactWriter(file)
+        store = WeightStore(writer, len(self._reused.weights), self._reused.constants)
+        kernels, units = self._store_weights(store)
+
+        numbers: dict[Constant, int] = {}
+        script = print_script(self._mod, lambda constant: str(numbers.setdefault(constant, len(numbers))))
+        constants = [store.record(constant) for constant in numbers]
+
+        launches = []
+        for (binding, call), kernel in zip(self._calls, kernels):
+            unit = units[kernel["unit"]]
+            args = tuple(call.args[arg] if isinstance(arg, int) else Place(*arg) for arg in kernel["args"])
+            launches.append(Launch(binding, unit.record["name"], unit.interface, args))
+        segment_bytes = [*(segment.nbytes for segment in self._reused.weights), writer.weight_bytes]
+        host = host_for_graph(self._mod["main"], launches, segment_bytes)
+        host_code = compile_object(emit_llvm(host.functions, self._target), self._target, optimize=False)
+
+        manifest = Manifest(
+            target=str(self._target),
+            signature=asdict(host.signature),
+            module=script,
+            constants=constants,
+            units=[unit.record for unit in units],
+            kernels=kernels,
+            source_files=dict(source_files),
+        )
+        artifact = writer.finish(manifest, [host_code, *(unit.code for unit in units)])
+        return Artifact(artifact.manifest, artifact.objects, [*self._reused.weights, *artifact.weights])
+
+    def _stored_args(self, call: KernelCall) -> list[Value]:
+        return [self._owners.get(arg, arg) for arg in call.args]
+
+    def _compile_units(self, threads: int) -> dict[str, tuple[Unit, Packing]]:
+        """By kernel name. Kernels that are the same function of the same constant parameters share a unit."""
+        digest = cache(fingerprint)
+        groups: dict[tuple[str, tuple[int, ...], int], list[str]] = {}
+        for _, call in self._calls:
+            if call.kernel not in self._reused.kernels:
+                func = self._mod[call.kernel]
+                fixed = {b for b, arg in zip(func.buffers, self._stored_args(call)) if isinstance(arg, Constant)}
+                constants = tuple(index for index, param in enumerate(func.params) if param in fixed)
+                groups.setdefault((digest(func), constants, len(call.args)), []).append(call.kernel)
+
+        names = NameSupply(["main", *(unit.record["name"] for _, unit in self._reused.kernels.values())])
+        compiled: dict[str, tuple[Unit, Packing]] = {}
+        for done, ((_, constants, arg_count), group) in enumerate(groups.items()):
+            self._progress("compiling kernels", done, len(groups))
+            unit = compile_unit(names.fresh(group[0]), self._mod[group[0]], constants, arg_count, self._target, threads)
+            compiled |= dict.fromkeys(group, unit)
+        self._progress("compiling kernels", len(groups), len(groups))
+        return compiled
+
+    def _store_weights(self, store: WeightStore) -> tuple[list[KernelRecord], list[Unit]]:
+        """Weights lie in the order in which the kernels read them."""
+        kernels: list[KernelRecord] = []
+        units: dict[str, tuple[int, Unit]] = {}
+        for done, (binding, call) in enumerate(self._calls):
+            self._progress("packing weights", done, len(self._calls))
+            if call.kernel in self._reused.kernels:
+                earlier, unit = self._reused.kernels[call.kernel]
+                args = earlier["args"]
+            else:
+                unit, packing = self.compiled[call.kernel]
+                args = store.arguments(packing, self._stored_args(call))
+            number, _ = units.setdefault(unit.record["name"], (len(units), unit))
+            ops = list(self._mod[call.kernel].attrs.get("fused_ops", ()))
+            kernels.append(KernelRecord(name=call.kernel, ops=ops, nodes=list(binding.sources), unit=number, args=args))
+        self._progress("packing weights", len(self._calls), len(self._calls))
+        return kernels, [unit for _, unit in units.values()]

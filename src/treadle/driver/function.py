@@ -1,0 +1,122 @@
+"""`build`: one `PrimFunc` as native code, exactly as it is scheduled."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.analysis.verifier import verify
+from treadle.codegen.llvm.module import emit_llvm
+from treadle.errors import InputError, ScriptError, UnsupportedError
+from treadle.ir.module import Module
+from treadle.ir.stmt import PrimFunc
+from treadle.lowering.host import host_for_func
+from treadle.lowering.pipeline import lower
+from treadle.runtime.cores import choose_threads
+from treadle.runtime.native import assembly, compile_object
+from treadle.runtime.program import Program
+from treadle.target import Target, as_target
+
+_SOURCE_KINDS = {".ll": "llvm", ".s": "asm"}
+_LEAST_SAMPLE_SECONDS = 0.002
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The seconds that one call took, in each of several samples."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def min(self) -> float:
+        return min(self.samples)
+
+    def __repr__(self) -> str:
+        return f"Timing(median={self.median:.3g} s, min={self.min:.3g} s, {len(self.samples)} samples)"
+
+
+class Function:
+    """A compiled function. It takes the `PrimFunc`'s parameters, and writes its results to the arrays among them."""
+
+    def __init__(self, func: PrimFunc, target: Target, name: str, threads: int) -> None:
+        self.name, self.target = name, target
+        self.lowered = lower(func)
+        host = host_for_func(self.lowered, name)
+        code = compile_object(emit_llvm(host.functions, target), target)
+        self._program = Program([code], host.signature, target, threads)
+
+    def __call__(self, *args: Any) -> None:
+        self._program.run(self._program.prepare(args))
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.name}({', '.join(p.name for p in self._program.signature.parameters)})>"
+
+    def source(self, kind: str = "llvm") -> str:
+        """The code as "llvm" or "asm"."""
+        return source_code(self.lowered, self.name, self.target, kind)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes the source of the kind that the suffix names: .ll or .s."""
+        kind = _SOURCE_KINDS.get(Path(path).suffix)
+        if kind is None:
+            raise UnsupportedError(f"cannot save {path}: the name must end in .ll (LLVM IR) or .s (assembly)")
+        Path(path).write_text(self.source(kind), encoding="utf-8")
+
+    def time(self, *args: Any, repeat: int = 9) -> Timing:
+        """Times the native call, after a run that warms it up. A quick function runs many times in each sample."""
+        require_positive("repeat", repeat)
+        call = self._program.prepare(args)
+
+        def sample(number: int) -> float:
+            start = time.perf_counter()
+            for _ in range(number):
+                self._program.run(call)
+            return (time.perf_counter() - start) / number
+
+        sample(1)
+        number = max(int(_LEAST_SAMPLE_SECONDS / sample(1)), 1)
+        return Timing(tuple(sample(number) for _ in range(repeat)))
+
+
+def build(
+    func: PrimFunc | Module, target: Target | str = "cpu", name: str | None = None, threads: int | None = None
+) -> Function:
+    """Compiles a `PrimFunc`, or a module that holds just one, without scheduling it."""
+    resolved = as_target(target)
+    own_name, func = only_function(func)
+    verify(func)
+    return Function(func, resolved, name or str(func.attrs.get("global_symbol", own_name)), choose_threads(threads))
+
+
+def only_function(source: Any) -> tuple[str, PrimFunc]:
+    if isinstance(source, PrimFunc):
+        return "main", source
+    if not isinstance(source, Module):
+        raise ScriptError(f"expected a PrimFunc or a Module, not {type(source).__name__}; a schedule's is sch.mod")
+    found = list(source.functions.items())
+    if len(found) != 1 or not isinstance(found[0][1], PrimFunc):
+        raise ScriptError(
+            f"expected a module of one PrimFunc, but this has {', '.join(source) or 'no functions'}; "
+            "choose one with mod[name], or use compile for a graph"
+        )
+    return found[0][0], found[0][1]
+
+
+def source_code(lowered: PrimFunc, name: str, target: Target, kind: str) -> str:
+    if kind not in ("llvm", "asm"):
+        raise UnsupportedError(f'there is no source of kind {kind!r}; the kinds are "llvm" and "asm"')
+    text = emit_llvm({name: lowered}, target)
+    return text if kind == "llvm" else assembly(text, target)
+
+
+def require_positive(name: str, count: Any) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise InputError(f"{name} must be a positive whole number, not {count!r}")

@@ -1,0 +1,122 @@
+"""The view into a compiled model. An artifact holds its module and traces; every other stage is replayed on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+from treadle.driver.function import source_code
+from treadle.driver.manifest import ConstantRecord, KernelRecord, Manifest, parse_script
+from treadle.driver.weights import stored_constant
+from treadle.errors import InputError
+from treadle.ir.graph import Constant
+from treadle.ir.module import Module
+from treadle.ir.stmt import PrimFunc
+from treadle.lowering.hoist import hoist_constants
+from treadle.lowering.pipeline import lower
+from treadle.runtime.artifact import Artifact
+from treadle.schedule.schedule import Schedule
+from treadle.schedule.trace import Trace
+from treadle.target import Target
+
+
+class Contents:
+    """An artifact, read as IR."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self.artifact = artifact
+        self.manifest = cast(Manifest, artifact.manifest)
+        self.target = Target(self.manifest["target"])
+
+    @cached_property
+    def constants(self) -> dict[Constant, ConstantRecord]:
+        records = enumerate(self.manifest["constants"])
+        return {stored_constant(f"const{index}", record, self.artifact.weights): record for index, record in records}
+
+    @cached_property
+    def mod(self) -> Module:
+        return parse_script(self.manifest["module"], {str(index): c for index, c in enumerate(self.constants)})
+
+
+class Kernel:
+    """One step of a model.
+
+    `name` is its function in the model's module, `ops` are the operators fused in it, and `nodes` are the source
+    model's nodes that it came from. `origin` says whose schedule it has: "hand" or "default".
+    """
+
+    def __init__(self, contents: Contents, record: KernelRecord) -> None:
+        self._contents, self._unit = contents, contents.manifest["units"][record["unit"]]
+        self.name, self.ops, self.nodes = record["name"], tuple(record["ops"]), tuple(record["nodes"])
+        self.origin = self._unit["origin"]
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name!r}, ops={self.ops}, origin={self.origin!r})"
+
+    @cached_property
+    def func(self) -> PrimFunc:
+        """The function before `trace`."""
+        return parse_script(self._unit["original"]) if "original" in self._unit else self._contents.mod[self.name]
+
+    @cached_property
+    def trace(self) -> Trace:
+        return Trace.from_json(self._unit["trace"])
+
+    @cached_property
+    def scheduled(self) -> PrimFunc:
+        """The function after `trace`."""
+        return replay(self.trace, self.func)
+
+    @cached_property
+    def lowered(self) -> PrimFunc:
+        """The scheduled function as flat loops, with the same parameters."""
+        return lower(self.scheduled)
+
+    def source(self, kind: str = "llvm", name: str | None = None) -> str:
+        """The code that the model runs, as "llvm" or "asm". It takes its weights already packed."""
+        running = lower(hoist_constants(self.scheduled, self._unit["constants"]).kernel)
+        return source_code(running, name or self.name, self._contents.target, kind)
+
+
+def replay(trace: Trace, func: PrimFunc) -> PrimFunc:
+    sch = Schedule(func)
+    trace.apply_to_schedule(sch)
+    return sch.mod["main"]
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Item = TypeVar("Item", bound=_Named)
+
+
+class ByKernel(Sequence[Item], Generic[Item]):
+    """An item for each kernel in the order in which they run, found by position or by name."""
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._by_name = {item.name: item for item in items}
+        self._items = list(self._by_name.values())
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._items)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._by_name if isinstance(key, str) else key in self._items
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return self._items[key]
+        if key not in self._by_name:
+            nearest = ", ".join(get_close_matches(key, self._by_name, n=8, cutoff=0))
+            raise InputError(f"the model has no kernel named {key!r}; the nearest names are {nearest}")
+        return self._by_name[key]
+
+    def __repr__(self) -> str:
+        return repr(self._items)

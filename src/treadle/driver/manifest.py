@@ -1,0 +1,58 @@
+"""What an artifact's manifest records. The artifact's objects are the host's and then each unit's, in order."""
+
+from collections.abc import Sequence
+from typing import Any, NotRequired, TypedDict
+
+from treadle.ir.graph import Constant
+
+
+class UnitRecord(TypedDict):
+    """One compiled function, which any number of kernels share."""
+
+    name: str
+    origin: str
+    constants: list[int]
+    """The positions of the parameters that it takes to be constant."""
+    interface: str
+    """As script, the lowered function with no body: all that a host function needs to know to call it."""
+    trace: Any
+    original: NotRequired[str]
+    """As script, what the trace applies to, if that is not the function in the module."""
+
+
+class KernelRecord(TypedDict):
+    """One launch."""
+
+    name: str
+    ops: list[str]
+    nodes: list[str]
+    unit: int
+    args: list[int | Sequence[int]]
+    """Each the position of an argument of the graph's call, or the place of a weight."""
+
+
+class ConstantRecord(TypedDict):
+    shape: list[int]
+    dtype: str
+    place: Sequence[int]
+    unpack: NotRequired[str]
+    """If the place holds a packed copy, the script of the function of (copy, constant) that recovers it."""
+
+
+class Manifest(TypedDict):
+    target: str
+    signature: dict[str, Any]
+    module: str
+    """As script, which refers to each constant by its position in `constants`."""
+    constants: list[ConstantRecord]
+    units: list[UnitRecord]
+    kernels: list[KernelRecord]
+    source_files: dict[str, str | None]
+    """The digests of the model's external weight files, by their paths from its folder."""
+
+
+def parse_script(text: str, constants: dict[str, Constant] | None = None) -> Any:
+    """Loads the parser on first use, which a model that is only run never comes to."""
+    from treadle.script.parser import parse
+
+    return parse(text, constants)

@@ -1,0 +1,80 @@
+"""Where a model's time goes, and how much work each kernel does in its share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from treadle import dtype as dt
+from treadle.arith.analyzer import simplify
+from treadle.driver.kernels import ByKernel
+from treadle.ir.expr import Binary, Buffer, Call, Expr, Load, Var, product, static
+from treadle.ir.stmt import Body, For, PrimFunc, Store
+from treadle.ir.visit import bodies, own_expressions, subexpressions, substitute
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """`flops` are the float operations as the kernel is defined, and `bytes` are those of its arguments and results."""
+
+    name: str
+    ops: tuple[str, ...]
+    seconds: float
+    flops: int
+    bytes: int
+
+    @property
+    def gflops(self) -> float:
+        """GFLOP/s."""
+        return self.flops / self.seconds / 1e9 if self.seconds else 0.0
+
+    @property
+    def gbps(self) -> float:
+        """GB/s."""
+        return self.bytes / self.seconds / 1e9 if self.seconds else 0.0
+
+
+class Profile(ByKernel[KernelProfile]):
+    """Prints as a table."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(row.seconds for row in self)
+
+    def __repr__(self) -> str:
+        total = KernelProfile("total", (), self.seconds, sum(row.flops for row in self), sum(row.bytes for row in self))
+        width = max(len("kernel"), *(len(row.name) for row in (*self, total)))
+        lines = [f"{'kernel':<{width}} {'ms':>9} {'share':>6} {'GFLOP/s':>8} {'GB/s':>7}"]
+        for row in (*self, total):
+            share = row.seconds / total.seconds if total.seconds else 0.0
+            figures = f"{row.seconds * 1e3:9.3f} {share:6.1%} {row.gflops:8.1f} {row.gbps:7.1f}"
+            lines.append(f"{row.name:<{width}} {figures}")
+        return "\n".join(lines)
+
+
+def count_work(func: PrimFunc, sizes: Mapping[Var, Expr]) -> tuple[int, int]:
+    """The float operations and the bytes of parameters touched. A loop of varying length counts as one iteration."""
+    accesses: Counter[Buffer] = Counter()
+
+    def number(size: Expr) -> int:
+        value = static(simplify(substitute(size, sizes)))
+        return 1 if value is None else max(value, 0)
+
+    def flops(body: Body, trips: int) -> int:
+        total = 0
+        for stmt in body:
+            for expr in subexpressions(*own_expressions(stmt)):
+                if isinstance(expr, Load):
+                    accesses[expr.buffer] += trips
+                elif isinstance(expr, Binary | Call) and expr.dtype in dt.FLOATS:
+                    total += trips
+            if isinstance(stmt, Store):
+                accesses[stmt.buffer] += trips
+            inner_trips = trips * number(stmt.extent) if isinstance(stmt, For) else trips
+            total += sum(flops(inner, inner_trips) for inner in bodies(stmt))
+        return total
+
+    operations = flops(func.body, 1)
+    # A gather reads only a few elements of its table.
+    return operations, sum(min(number(product(b.shape)), accesses[b]) * dt.itemsize(b.dtype) for b in func.buffers)

@@ -1,0 +1,76 @@
+"""Taking one kernel from its loops to an object file, and to the code that packs its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from treadle import schedules
+from treadle.codegen.llvm.module import emit_llvm
+from treadle.driver.function import Function
+from treadle.driver.manifest import UnitRecord
+from treadle.ir.expr import Buffer
+from treadle.ir.stmt import PrimFunc
+from treadle.lowering.hoist import Hoisted, hoist_constants, reversed_copy
+from treadle.lowering.pipeline import lower
+from treadle.runtime.native import compile_object
+from treadle.schedule.schedule import Schedule
+from treadle.target import Target
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A compiled function. `interface` has its parameters and the size of its workspace."""
+
+    record: UnitRecord
+    code: bytes
+    interface: PrimFunc
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a unit's arguments are made from a call's, which are numbered by their positions.
+
+    `prepare` takes the constants `sources` and fills arrays like `prepared`. The unit takes those, then `kept`.
+    `unpackers` has, for each prepared array that is a plain copy, its source and the script that reverses the copy.
+    """
+
+    prepare: Function | None
+    sources: Sequence[int]
+    prepared: Sequence[Buffer]
+    kept: Sequence[int]
+    unpackers: Mapping[Buffer, tuple[int, str]]
+
+
+def compile_unit(
+    name: str, func: PrimFunc, constants: Sequence[int], arg_count: int, target: Target, threads: int
+) -> tuple[Unit, Packing]:
+    """The first `arg_count` buffers are arguments, and the parameters at the positions `constants` are constant."""
+    sch = Schedule(func)
+    if not func.is_scheduled:
+        schedules.apply(sch, target, constants=tuple(constants))
+    scheduled = sch.mod["main"]
+    hoisted = hoist_constants(scheduled, constants)
+    lowered = lower(hoisted.kernel)
+    interface = PrimFunc(lowered.params, (), {"workspace": lowered.attrs["workspace"]})
+    record = UnitRecord(
+        name=name,
+        origin="hand" if func.is_scheduled else "default",
+        constants=list(constants),
+        interface=interface.script(),
+        trace=sch.trace.as_json(),
+    )
+    unit = Unit(record, compile_object(emit_llvm({name: lowered}, target), target), interface)
+    return unit, _packing(hoisted, scheduled.buffers[:arg_count], threads)
+
+
+def _packing(hoisted: Hoisted, args: Sequence[Buffer], threads: int) -> Packing:
+    unpackers = {}
+    for buffer in hoisted.prepared:
+        undo = reversed_copy(hoisted.nests[buffer])
+        if undo is not None and undo.buffers[1] in hoisted.sources:
+            unpackers[buffer] = args.index(undo.buffers[1]), undo.script()
+    # It runs now, on this machine, whatever the model is compiled for.
+    prepare = Function(hoisted.prepare, Target(), "prepare", threads) if hoisted.prepare else None
+    kept = [index for index, buffer in enumerate(args) if buffer in hoisted.kernel.params]
+    return Packing(prepare, [args.index(source) for source in hoisted.sources], hoisted.prepared, kept, unpackers)

@@ -21,7 +21,7 @@ class Identifiers:
     def fresh(self, hint: str) -> str:
         """An identifier like `hint`, which stays taken."""
         stem = _NOT_A_WORD.sub("_", hint)
-        if not stem or stem[0].isdigit() or stem.startswith("__"):  # Python mangles `__x` inside a class
+        if not stem or stem[0].isdigit() or f"{stem}_".startswith("__"):  # Python mangles `__x` inside a class
             stem = f"v{stem}"
         name = stem
         while name in self._taken:

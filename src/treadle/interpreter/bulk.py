@@ -24,7 +24,7 @@ _FOLDS: dict[str, np.ufunc] = {
 }  # fmt: skip
 _WORTH_A_STEP = 4096
 """The elements that make NumPy's work outweigh Python's, in one step of a reduction."""
-_STRIP = 32
+_STRIP = 16
 
 
 def evaluate(
@@ -161,7 +161,8 @@ class _Grid:
 
     def _view(self, load: Load) -> np.ndarray | None:
         """The elements as a strided view, if the indices are affine and all in range."""
-        array, corner = self._memory[load.buffer], []
+        array = self._memory[load.buffer]
+        corner: list[Any] = []
         strides = np.zeros(len(self._shape), np.int64)
         for index, size, stride in zip(load.indices, array.shape, array.strides):
             if (form := self._affine(index)) is None:

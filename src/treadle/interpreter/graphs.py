@@ -17,7 +17,7 @@ from treadle.ir.stmt import PrimFunc
 
 def run_graph(graph: Graph, functions: Mapping[str, Any], inputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
     arrays, sizes = bind(graph.params, inputs)
-    arrays = {param: np.require(array, array.dtype.newbyteorder("="), "CA") for param, array in arrays.items()}
+    arrays = {param: np.require(array, array.dtype.newbyteorder("="), ["C", "A"]) for param, array in arrays.items()}
     for requirement in graph.requirements:
         if not size_of(requirement.condition, sizes):
             raise failure(requirement, [size_of(value, sizes) for value in requirement.values])

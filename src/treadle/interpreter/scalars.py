@@ -27,7 +27,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "thread_index": lambda: np.int64(0), "thread_count": lambda: np.int64(1),
 }  # fmt: skip
 
-_NOT_NUMPYS = {"round": np.rint, "erf": np.vectorize(math.erf, otypes=[np.float64])}
+_NOT_NUMPYS: dict[str, Any] = {"round": np.rint, "erf": np.vectorize(math.erf, otypes=[np.float64])}
 
 
 def scalar(value: Any, dtype: str) -> Any:

@@ -5,6 +5,7 @@ Each statement and expression is first turned into a closure over a frame: a lis
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -111,10 +112,9 @@ class _Compiler:
             number = scalar(expr.value, expr.dtype)
             return lambda _: number
         if isinstance(expr, Var):
-            slot = self._slot(expr)
-            return lambda frame: frame[slot]
+            return itemgetter(self._slot(expr))
         if isinstance(expr, Load):
-            return _load(expr.buffer, self._slot(expr.buffer), operands)
+            return _load(expr.buffer, self._slot(expr.buffer), self._place(expr.indices, operands))
         if isinstance(expr, Select):
             condition, then, otherwise = operands
             return lambda frame: then(frame) if condition(frame) else otherwise(frame)
@@ -123,6 +123,13 @@ class _Compiler:
             a, b = operands
             return lambda frame: function(a(frame), b(frame))
         return lambda frame: function(*[operand(frame) for operand in operands])
+
+    def _place(self, indices: Sequence[Expr], codes: Sequence[Code]) -> Code:
+        """An element's indices, as a tuple."""
+        slots = [self._slot(index) for index in indices if isinstance(index, Var)]
+        if len(slots) == len(indices) > 1:
+            return itemgetter(*slots)
+        return lambda frame: tuple([code(frame) for code in codes])
 
     def _assign(self, var: Var, expr: Expr) -> Code:
         value, slot = self.value(expr), self.declare(var)
@@ -142,7 +149,8 @@ class _Compiler:
         match stmt:
             case Store(buffer, indices, value):
                 self.written.add(self._layout(buffer)[0])
-                return _store(buffer, self._slot(buffer), list(map(self.value, indices)), self.value(value))
+                place = self._place(indices, list(map(self.value, indices)))
+                return _store(buffer, self._slot(buffer), place, self.value(value))
             case Let(var, value):
                 return self._assign(var, value)
             case Allocate(buffer):
@@ -197,7 +205,12 @@ class _Compiler:
 
     def _block(self, block: Block) -> Code:
         predicate = self.value(block.predicate)
-        steps = [self._assign(axis.var, axis.value) for axis in block.axes]
+        steps = []
+        for axis in block.axes:
+            if isinstance(axis.value, Var):  # variables never change, so a second name needs no slot of its own
+                self._slots[axis.var] = self._slot(axis.value)
+            else:
+                steps.append(self._assign(axis.var, axis.value))
         steps += [step for match in block.matches for step in self._match(match)]
         if block.init:
             at_start = [self.value(axis.var == axis.start) for axis in block.axes_of(AxisKind.REDUCE)]
@@ -257,28 +270,28 @@ def _repeat(condition: Code, body: Code) -> Code:
     return run
 
 
-def _place(buffer: Buffer, slot: int, indices: Sequence[Code]) -> Code:
-    """The index of an element that exists. NumPy alone would let a negative one count from the end."""
+def _load(buffer: Buffer, slot: int, place: Code) -> Code:
+    def load(frame: Frame) -> Any:
+        index = place(frame)
+        try:
+            if not index or min(index) >= 0:  # NumPy would let a negative index count from the end
+                return frame[slot][index]
+        except IndexError:
+            pass
+        raise _out_of_range(buffer, index, frame[slot])
 
-    def place(frame: Frame) -> tuple:
-        index = tuple([i(frame) for i in indices])
-        for i, size in zip(index, frame[slot].shape):
-            if not 0 <= i < size:
-                raise _out_of_range(buffer, index, frame[slot])
-        return index
-
-    return place
-
-
-def _load(buffer: Buffer, slot: int, indices: Sequence[Code]) -> Code:
-    place = _place(buffer, slot, indices)
-    return lambda frame: frame[slot][place(frame)]
+    return load
 
 
-def _store(buffer: Buffer, slot: int, indices: Sequence[Code], value: Code) -> Code:
-    place = _place(buffer, slot, indices)
-
+def _store(buffer: Buffer, slot: int, place: Code, value: Code) -> Code:
     def store(frame: Frame) -> None:
-        frame[slot][place(frame)] = value(frame)
+        index, element = place(frame), value(frame)
+        try:
+            if not index or min(index) >= 0:
+                frame[slot][index] = element
+                return
+        except IndexError:
+            pass
+        raise _out_of_range(buffer, index, frame[slot])
 
     return store

@@ -53,7 +53,8 @@ def _floor_mod(a: Any, b: Any) -> Expr:
     if remainder.dtype not in dt.FLOATS:
         return binary("%", a, b)
     # `a - floor(a / b) * b` loses every digit when the quotient is large; the C remainder is exact.
-    return select((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
+    crosses_zero = (remainder != 0) & ((remainder < 0) != (b < 0))
+    return call("copysign", select(crosses_zero, remainder + b, remainder), b)
 
 
 abs = _unary("abs", te.abs, _NUMBERS)

@@ -59,9 +59,8 @@ class TensorOperator(Operator):
         return tuple(results) if isinstance(results, tuple | list) else (results,)
 
     def infer(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
-        return _result_types(
-            self, tuple(args), tuple((key, _frozen(value), type(value)) for key, value in attrs.items())
-        )
+        key: tuple[Any, ...] = tuple((name, _frozen(value), type(value)) for name, value in attrs.items())
+        return _result_types(self, tuple(args), key)
 
     def to_prim_func(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> PrimFunc:
         inputs = placeholders(args)

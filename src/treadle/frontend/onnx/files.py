@@ -131,6 +131,7 @@ class ModelFile:
             # A download cache links both the model and its weights to one other folder.
             if not any(map(path.is_relative_to, (self._path.parent.resolve(), self._path.resolve().parent))):
                 raise ModelError(f"{what} is stored in {location!r}, which is outside the model's folder")
+            path = (self._path.parent / location).absolute()  # as named, so that the cache sees a link being redirected
             if path not in self._external:
                 self._external[path] = _WeightFile(path, keep_open=len(self._external) < _FILES_KEPT_OPEN)
             start = int(entries.get("offset", 0))

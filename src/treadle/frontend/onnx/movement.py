@@ -123,16 +123,25 @@ def _pad(node: Node) -> Value:
     axes = positions(node.axes(3, since=11), len(x.shape))
     if len(pads) != 2 * len(axes):
         raise ModelError(f"it needs {2 * len(axes)} pads, not {len(pads)}")
-    sides: list[tuple[Any, Any]] = [(ZERO, ZERO)] * len(x.shape)
-    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
-        sides[axis] = maximum(before, 0), maximum(after, 0)
-        if not prove((before >= 0) & (after >= 0)):  # a negative pad crops
-            begin, end = maximum(-before, 0), x.shape[axis] + minimum(after, 0)
-            x = node.emit("strided_slice", x, axes=[axis], begin=[begin], end=[end], assume_inbound=True)
-    widths = [width for side in sides for width in side]
-    if all(width is ZERO for width in widths):
+    sides = list(zip(axes, pads, pads[len(axes) :]))
+
+    def grown(x: Value) -> Value:
+        widths: list[Expr] = [ZERO] * 2 * len(x.shape)
+        for axis, before, after in sides:
+            widths[2 * axis : 2 * axis + 2] = maximum(before, 0), maximum(after, 0)
+        if all(width is ZERO for width in widths):
+            return x
+        return node.emit("nn.pad", x, pad_width=widths, pad_mode=mode, pad_value=node.number(2, 0))
+
+    def cropped(x: Value) -> Value:
+        for axis, before, after in sides:
+            if not prove((before >= 0) & (after >= 0)):
+                begin, end = maximum(-before, 0), x.shape[axis] + minimum(after, 0)
+                x = node.emit("strided_slice", x, axes=[axis], begin=[begin], end=[end], assume_inbound=True)
         return x
-    return node.emit("nn.pad", x, pad_width=widths, pad_mode=mode, pad_value=node.number(2, 0))
+
+    # A negative pad crops. It may eat into a constant border, but other borders are copied from what it leaves.
+    return cropped(grown(x)) if mode == "constant" else grown(cropped(x))
 
 
 @converts("Trilu")

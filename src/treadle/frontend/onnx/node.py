@@ -53,7 +53,7 @@ def _schema(op_type: str, opset: int) -> _Schema:
         raise ModelError(f"opset {opset} has no such operator") from None
     attributes = schema.attributes
     return _Schema(
-        {name: int(each.type) for name, each in attributes.items()},
+        {name: each.type.value for name, each in attributes.items()},
         {name: _value(each.default_value) for name, each in attributes.items() if each.default_value.type},
         frozenset(name for name, each in attributes.items() if each.required),
         range(schema.min_input, schema.max_input + 1),

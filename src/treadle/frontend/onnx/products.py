@@ -24,11 +24,15 @@ def _matmul(node: Node) -> Value:
 
 @converts("Gemm")
 def _gemm(node: Node) -> Value:
-    def matrix(position: int, transposed: str) -> Value:
-        x = node.input(position)
-        if len(x.shape) != 2:
-            raise ModelError(f"it multiplies matrices, but is given a tensor of shape {list(x.shape)}")
-        return node.emit("permute_dims", x, axes=(1, 0)) if node.attribute(transposed) else x
+    a, b = node.input(0), node.input(1)
+    if len(b.shape) != 2 or (len(a.shape) != 2 and node.opset < 29):
+        raise ModelError(f"it multiplies matrices, but is given shapes {list(a.shape)} and {list(b.shape)}")
+
+    def oriented(x: Value, transposed: str) -> Value:
+        rank = len(x.shape)
+        if node.attribute(transposed) and rank > 1:
+            return node.emit("permute_dims", x, axes=(*range(rank - 2), rank - 1, rank - 2))
+        return x
 
     def times(x: Value, factor: float) -> Value:
         if factor == 1:
@@ -36,6 +40,6 @@ def _gemm(node: Node) -> Value:
         wide = x if x.dtype in dt.FLOATS else node.graph.cast(x, "float64")
         return node.graph.cast(node.emit("multiply", wide, scalar(factor, wide.dtype)), x.dtype)
 
-    result = times(_product(node, matrix(0, "transA"), matrix(1, "transB")), node.attribute("alpha"))
+    result = times(_product(node, oriented(a, "transA"), oriented(b, "transB")), node.attribute("alpha"))
     bias, beta = node.optional(2), node.attribute("beta")
     return result if bias is None or beta == 0 else node.emit("add", result, times(bias, beta))

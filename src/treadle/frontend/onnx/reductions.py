@@ -80,19 +80,34 @@ def _softmax(node: Node) -> Value:
     return node.graph.respell(node.emit(op, rows, axis=axis), x.shape)
 
 
-@converts("LayerNormalization", "RMSNormalization")
-def _layer_normalization(node: Node) -> Value:
+def _normalized_rows(node: Node, op: str) -> tuple[Value, list[int]]:
+    """The result of a normalisation over the last axes, and those axes."""
     node.choice("stash_type", (1,))
-    x, op = node.input(), "nn.layer_norm" if node.op_type == "LayerNormalization" else "nn.rms_norm"
-    axis = position(node.attribute("axis"), len(x.shape))
-    attributes = {"axes": list(range(axis, len(x.shape))), "epsilon": node.attribute("epsilon")}
-    parameters, row = [each for each in (node.input(1), node.optional(2)) if each is not None], x.shape[axis:]
+    x, epsilon = node.input(), node.attribute("epsilon")
+    axes = list(range(position(node.attribute("axis"), len(x.shape)), len(x.shape)))
+    parameters, row = [each for each in (node.input(1), node.optional(2)) if each is not None], x.shape[axes[0] :]
     if all(p.dtype == x.dtype and len(p.shape) == len(row) and all(map(equal, p.shape, row)) for p in parameters):
-        return node.emit(op, x, *parameters, **attributes)
-    result = node.graph.cast(node.emit(op, x, **attributes), parameters[0].dtype)
+        return node.emit(op, x, *parameters, axes=axes, epsilon=epsilon), axes
+    result = node.graph.cast(node.emit(op, x, axes=axes, epsilon=epsilon), parameters[0].dtype)
     for combine, parameter in zip(("multiply", "add"), parameters):
         result = node.emit(combine, result, parameter)
-    return result
+    return result, axes
+
+
+@converts("RMSNormalization")
+def _rms_normalization(node: Node) -> Value:
+    return _normalized_rows(node, "nn.rms_norm")[0]
+
+
+@converts("LayerNormalization")
+def _layer_normalization(node: Node) -> tuple[Value, ...]:
+    result, axes = _normalized_rows(node, "nn.layer_norm")
+    if not any(node.outputs[1:]):
+        return (result,)
+    x = node.graph.cast(node.input(), "float32")
+    mean = node.emit("mean", x, axis=axes, keepdims=True)
+    variance = node.emit("mean", node.emit("square", node.emit("subtract", x, mean)), axis=axes, keepdims=True)
+    return result, mean, node.emit("rsqrt", node.emit("add", variance, scalar(node.attribute("epsilon"), x.dtype)))
 
 
 @converts("BatchNormalization")

@@ -1,0 +1,160 @@
+"""Symbolic sizes, the `shapes` argument, and shape arithmetic that vanishes on import."""
+
+import numpy as np
+import pytest
+from onnx_models import assert_same, expected, written
+
+from treadle.driver import compile
+from treadle.errors import InputError, ModelError, UnsupportedError
+from treadle.frontend.onnx.importer import from_onnx
+from treadle.interpreter import interpret
+
+HEADS = """(float[b, s, 6] x) => (y) {
+    shape = Shape(x)
+    batch = Gather(shape, zero)
+    lead = Unsqueeze(batch, first)
+    target = Concat<axis = 0>(lead, rest)
+    y = Reshape(x, target)
+}"""
+POSITIONS = """(float[b, s] x) => (y) {
+    length = Shape<start = 1>(x)
+    used = Slice(table, first, length)
+    y = Add(x, used)
+}"""
+CAUSAL_MASK = """(float[b, s] x) => (y) {
+    shape = Shape(x)
+    narrow = Cast<to = 6>(shape)
+    wide = Cast<to = 7>(narrow)
+    length = Gather(wide, one)
+    steps = Range(zero, length, one)
+    column = Unsqueeze(steps, second)
+    allowed = LessOrEqual(steps, column)
+    target = Concat<axis = 0>(wide, keep)
+    kept = Equal(target, keep)
+    stretched = Where(kept, one, target)
+    y = Expand(allowed, stretched)
+}"""
+SIZES_AS_DATA = """(float[b, s] x) => (y, shape, count) {
+    shape = Shape(x)
+    count = ReduceProd<keepdims = 0>(shape)
+    scale = Cast<to = 1>(count)
+    y = Div(x, scale)
+}"""
+LAST_TWO = "(float[b, s] x) => (y) { y = Slice(x, back, end, second) }"
+IMAGE = """(float[b, 1, s, 5] x) => (y) {
+    a = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, filters)
+    r = Resize(a, , scales)
+    p = AveragePool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(r)
+    y = Flatten(p)
+}"""
+CONSTANTS = {
+    "zero": 0, "one": 1, "first": [0], "second": [1], "keep": [-1], "rest": [-1, 2, 3],
+    "back": [-2], "end": [2**63 - 1],
+    "table": np.arange(8, dtype="float32"), "filters": np.ones((2, 1, 3, 3), "float32"), "scales": [1, 1, 2.0, 2.0],
+}  # fmt: skip
+
+
+def model_of(text):
+    return written(text, **CONSTANTS)
+
+
+def feeds_for(model, **sizes):
+    rng = np.random.default_rng(0)
+    shapes = {
+        i.name: [sizes.get(d.dim_param, d.dim_value) for d in i.type.tensor_type.shape.dim] for i in model.graph.input
+    }
+    return {name: rng.standard_normal(shape, "float32") for name, shape in shapes.items()}
+
+
+def interpreted(model):
+    mod = from_onnx(model)
+    return lambda *inputs: interpret(mod, *inputs)
+
+
+def compiled(model):
+    return compile(model, threads=1)
+
+
+ENGINES = pytest.mark.parametrize("engine", [interpreted, compiled])
+
+
+@ENGINES
+@pytest.mark.parametrize("text", [HEADS, POSITIONS, CAUSAL_MASK, SIZES_AS_DATA, LAST_TWO, IMAGE], ids=range(6))
+def test_one_import_serves_every_size(text, engine):
+    model = model_of(text)
+    run = engine(model)
+    for b, s in [(1, 1), (2, 7), (3, 8)]:
+        feeds = feeds_for(model, b=b, s=s)
+        assert_same(run(*feeds.values()), expected(model, feeds))
+
+
+def test_shape_arithmetic_leaves_only_the_reshape():
+    main = from_onnx(model_of(HEADS))["main"]
+    (binding,) = main.bindings
+    assert binding.result.name == "y"
+    assert binding.sources == ("Reshape(y)",)
+    assert all(new is old for new, old in zip(binding.result.shape[:2], main.params[0].shape))
+    assert not main.requirements
+
+
+@ENGINES
+@pytest.mark.parametrize(
+    ("text", "sizes", "message"),
+    [
+        (POSITIONS, {"b": 1, "s": 9}, r"Add\(y\).*8 and 9 must be equal"),
+        ("(float[a] x, float[b] z) => (y) { y = Mul(x, z) }", {"a": 2, "b": 3}, "3 and 2 must be equal"),
+        ("(float[2, a] x, float[b, 2] z) => (y) { y = MatMul(x, z) }", {"a": 2, "b": 3}, "must be equal"),
+        ("(float[a] x) => (y) { y = Reshape(x, rest) }", {"a": 7}, "7 elements cannot be reshaped to 6"),
+        ("(float[a, 2] x) => (y) { y = Squeeze(x, first) }", {"a": 2}, "cannot be squeezed"),
+        ("(float[1, 1, a, 5] x) => (y) { y = Conv(x, filters) }", {"a": 1}, "too small"),
+    ],
+    ids=range(6),
+)
+def test_what_cannot_be_proved_of_sizes_is_checked_at_the_call(text, sizes, message, engine):
+    model = model_of(text)
+    run = engine(model)
+    with pytest.raises(InputError, match=message):
+        run(*feeds_for(model, **sizes).values())
+
+
+@ENGINES
+def test_a_sum_over_a_symbolic_size_of_0_is_0(engine):
+    run = engine(model_of("(float[3, n] x) => (y) { y = ReduceSum(x, second) }"))
+    run(np.ones((3, 2), "float32"))
+    assert_same(run(np.ones((3, 0), "float32")), [np.zeros((3, 1), "float32")])
+
+
+PAIR = "(float[b, 4] x, float[b, n] z) => (y) { y = Concat<axis = 1>(x, z) }"
+
+
+def test_fixing_one_input_fixes_the_others_that_share_its_sizes():
+    x, z = from_onnx(written(PAIR), shapes={"x": (3, 4)})["main"].params
+    assert x.type.static_shape == (3, 4)
+    assert (z.shape[0].value, z.shape[1].name) == (3, "n")
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"w": (1, 4)}, "the inputs are x, z"),
+        ({"x": (1, 4, 1)}, "cannot be fixed"),
+        ({"x": (1, 5)}, "cannot be fixed"),
+        ({"x": (1, 4), "z": (2, 2)}, "'b' both 1 and"),
+        ({"x": (-1, 4)}, "sequence of sizes"),
+        ({"x": "1,4"}, "sequence of sizes"),
+        ([(1, 4)], "must map"),
+    ],
+)
+def test_wrong_shapes_are_refused(shapes, message):
+    with pytest.raises(InputError, match=message):
+        from_onnx(written(PAIR), shapes=shapes)
+
+
+def test_a_shape_error_names_the_node():
+    with pytest.raises(ModelError, match=r"node 'sum' \(Add\).*\[2\] and \[3\]"):
+        from_onnx(written("(float[2] x, float[3] z) => (y) { [sum] y = Add(x, z) }"))
+
+
+def test_a_shape_that_depends_on_data_is_unsupported():
+    with pytest.raises(UnsupportedError, match=r"'shape'.*computed from data"):
+        from_onnx(written("(float[6] x, int64[2] s) => (y) { y = Reshape(x, s) }"))

@@ -3,7 +3,6 @@
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from treadle.errors import UnsupportedError
@@ -37,7 +36,11 @@ def canonical(dtype: Any) -> str:
 
 @cache
 def to_numpy(dtype: str) -> np.dtype:
-    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    if dtype != "bfloat16":
+        return np.dtype(dtype)
+    import ml_dtypes  # only now, because importing it takes seconds
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def itemsize(dtype: str) -> int:
@@ -57,7 +60,7 @@ def accumulator(dtype: str) -> str:
 def limits(dtype: str) -> tuple[Any, Any]:
     """The least and the greatest finite value."""
     if dtype in FLOATS:
-        largest = float(ml_dtypes.finfo(to_numpy(dtype)).max)
+        largest = float.fromhex("0x1.fep127") if dtype == "bfloat16" else float(np.finfo(dtype).max)
         return -largest, largest
     if dtype == "bool":
         return False, True

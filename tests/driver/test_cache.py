@@ -119,8 +119,9 @@ def test_an_entry_holds_each_weight_once_and_a_warm_start_imports_little(tmp_pat
     program = """
 import sys, numpy, treadle.driver
 model = treadle.driver.compile(sys.argv[1])
-assert not model(numpy.zeros((8, 384), "float32")).any() and model.kernels[0].nodes
-assert not {"onnx", "treadle.script.parser"} & sys.modules.keys()
+assert not model(numpy.zeros((8, 384), "float32")).any()
+assert not {"onnx", "ml_dtypes", "treadle.ir"} & sys.modules.keys()
+assert model.kernels[0].nodes and not {"onnx", "treadle.script.parser"} & sys.modules.keys()
 assert model.kernels[0].scheduled.is_scheduled
 """
     subprocess.run([sys.executable, "-c", program, path], check=True)

@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 from small_models import agrees, make_model, perceptron
-from treadle.schedule.schedule import Schedule
 
 from treadle.driver import compile, unit
 from treadle.errors import InputError, ScriptError, UnsupportedError
 from treadle.interpreter import interpret
 from treadle.ir.equality import structural_equal
+from treadle.ir.expr import ZERO
+from treadle.ir.stmt import PrimFunc, Store
 from treadle.ir.visit import blocks_in
+from treadle.schedule.schedule import Schedule
 from treadle.script.parser import parse
 
 PROTO, REFERENCE = perceptron()
@@ -144,5 +146,9 @@ def test_replacing_a_kernel_compiles_only_that_one(compiled_names):
     replaced = changed.kernels[0]
     assert structural_equal(replaced.func, first.func) and structural_equal(replaced.scheduled, sch.mod["main"])
     assert replaced.ops == first.ops and compile(changed.mod).kernels[0].origin == "hand"
+    x, w, _ = first.func.buffers
+    scribbler = PrimFunc(first.func.params, (Store(w, (ZERO, ZERO), x[0, 0]),))
+    with pytest.raises(ScriptError, match="writes its argument"):
+        changed.with_kernel(first.name, scribbler)
     with pytest.raises(ScriptError, match="signature"):
         changed.with_kernel(first.name, parse('@T.prim_func\ndef f(A: T.Buffer((1,), "float32")):\n    A[0] = 0.0'))

@@ -1,7 +1,22 @@
-"""From a model or a function to something that can be called."""
+"""From a model or a function to something that can be called.
+
+Running a model from the cache needs only `compiler`, `cache` and `model`, so they import the rest on first use.
+"""
+
+from typing import TYPE_CHECKING, Any
 
 from treadle.driver.compiler import compile
-from treadle.driver.function import Function, build
 from treadle.driver.model import Model
 
-__all__ = ["Function", "Model", "build", "compile"]
+if TYPE_CHECKING:
+    from treadle.driver.function import build
+
+__all__ = ["Model", "build", "compile"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "build":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from treadle.driver.function import build
+
+    return build

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
-from typing import IO, TypeAlias
+from typing import IO
 
 import numpy as np
 
 from treadle.codegen.llvm.module import emit_llvm
 from treadle.driver.manifest import ConstantRecord, KernelRecord, Manifest
+from treadle.driver.progress import Progress, no_progress
 from treadle.driver.unit import Packing, Unit, compile_unit
 from treadle.driver.weights import WeightStore
 from treadle.ir.equality import fingerprint
@@ -23,13 +24,6 @@ from treadle.lowering.memory import storage_owners
 from treadle.runtime.artifact import Artifact, ArtifactWriter
 from treadle.runtime.native import compile_object
 from treadle.target import Target
-
-Progress: TypeAlias = Callable[[str, int, int], None]
-"""Is told the phase, how many of its steps are done, and how many it has."""
-
-
-def no_progress(phase: str, done: int, total: int) -> None:
-    pass
 
 
 @dataclass(frozen=True)

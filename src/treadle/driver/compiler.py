@@ -8,21 +8,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from treadle.analysis.verifier import verify
 from treadle.driver import cache
-from treadle.driver.assembler import Assembler, Progress, no_progress
 from treadle.driver.model import Model
+from treadle.driver.progress import Progress, no_progress
 from treadle.errors import InputError, ScriptError, UnsupportedError
-from treadle.ir.graph import Graph
-from treadle.ir.module import Module
-from treadle.ir.stmt import PrimFunc
-from treadle.passes.pipeline import get_pipeline
 from treadle.runtime.arena import release_free_memory
 from treadle.runtime.artifact import Artifact
 from treadle.runtime.cores import choose_threads
 from treadle.target import Target, as_target
+
+if TYPE_CHECKING:
+    from treadle.ir.module import Module
 
 _LARGE_MODEL_BYTES = 8 << 20
 
@@ -100,6 +98,9 @@ def _plain(option: Any) -> Any:
 def _compile(
     model: Any, target: Target, shapes: Any, outputs: Any, threads: int, entry: _Entry | None, progress: Progress
 ) -> Artifact:
+    from treadle.driver.assembler import Assembler
+    from treadle.passes.pipeline import get_pipeline
+
     progress("importing", 0, 1)
     mod = _as_module(model, shapes, outputs)
     path, digests = None, {}
@@ -117,12 +118,16 @@ def _compile(
 
 
 def _as_module(model: Any, shapes: Any, outputs: Any) -> Module:
-    if not isinstance(model, Module | Graph | PrimFunc):
-        from treadle.frontend.onnx.importer import from_onnx
+    from treadle.analysis.verifier import verify
+    from treadle.frontend.onnx.importer import from_onnx
+    from treadle.ir.graph import Graph
+    from treadle.ir.module import Module
+    from treadle.ir.stmt import PrimFunc
 
+    if not isinstance(model, Module | Graph | PrimFunc):
         return from_onnx(model, shapes=shapes, outputs=outputs)
-    mod = Module({"main": model}) if isinstance(model, Graph) else model
-    if not isinstance(mod, Module) or not isinstance(mod.functions.get("main"), Graph):
+    mod = model if isinstance(model, Module) else Module({"main": model})
+    if not isinstance(mod.functions.get("main"), Graph):
         raise ScriptError('compile takes a module whose "main" is a graph function; use build for a PrimFunc')
     if shapes or outputs is not None:
         raise InputError("shapes and outputs apply to ONNX models; give them to from_onnx, which makes the module")

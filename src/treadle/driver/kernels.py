@@ -31,6 +31,10 @@ class Contents:
         self.target = Target(self.manifest["target"])
 
     @cached_property
+    def kernels(self) -> ByKernel[Kernel]:
+        return ByKernel(Kernel(self, record) for record in self.manifest["kernels"])
+
+    @cached_property
     def constants(self) -> dict[Constant, ConstantRecord]:
         records = enumerate(self.manifest["constants"])
         return {stored_constant(f"const{index}", record, self.artifact.weights): record for index, record in records}

@@ -6,12 +6,18 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from treadle import dtype as dt
 from treadle.arith.analyzer import simplify
-from treadle.driver.kernels import ByKernel
-from treadle.ir.expr import Binary, Buffer, Call, Expr, Load, Var, product, static
+from treadle.driver.assembler import kernel_calls
+from treadle.driver.function import require_positive
+from treadle.driver.kernels import ByKernel, Contents
+from treadle.ir.expr import Buffer, Cast, Const, Expr, Load, Select, Var, product, static
 from treadle.ir.stmt import Body, For, PrimFunc, Store
 from treadle.ir.visit import bodies, own_expressions, subexpressions, substitute
+from treadle.lowering.host import bind_sizes
+from treadle.runtime.program import Call, Program
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,25 @@ class Profile(ByKernel[KernelProfile]):
         return "\n".join(lines)
 
 
-def count_work(func: PrimFunc, sizes: Mapping[Var, Expr]) -> tuple[int, int]:
+def profile_call(contents: Contents, program: Program, call: Call, repeat: int) -> Profile:
+    require_positive("repeat", repeat)
+    nanoseconds = np.zeros((1 + repeat, len(contents.kernels)), np.int64)
+    for times in nanoseconds:
+        program.run(call, times)
+    medians = np.median(nanoseconds[1:], axis=0) / 1e9  # the first run warms up
+
+    graph = contents.mod["main"]
+    dimensions = (pair for value, shape in zip(graph.params, call.layout.shapes) for pair in zip(value.shape, shape))
+    known: dict[Var, Expr] = {var: Const(size) for var, size in dimensions if isinstance(var, Var)}
+    rows = []
+    for kernel, (binding, step), seconds in zip(contents.kernels, kernel_calls(graph), medians):
+        sizes = bind_sizes(kernel.func, binding, (*step.args, *binding.results))
+        work = _count_work(kernel.func, {var: substitute(size, known) for var, size in sizes.items()})
+        rows.append(KernelProfile(kernel.name, kernel.ops, float(seconds), *work))
+    return Profile(rows)
+
+
+def _count_work(func: PrimFunc, sizes: Mapping[Var, Expr]) -> tuple[int, int]:
     """The float operations and the bytes of parameters touched. A loop of varying length counts as one iteration."""
     accesses: Counter[Buffer] = Counter()
 
@@ -67,7 +91,7 @@ def count_work(func: PrimFunc, sizes: Mapping[Var, Expr]) -> tuple[int, int]:
             for expr in subexpressions(*own_expressions(stmt)):
                 if isinstance(expr, Load):
                     accesses[expr.buffer] += trips
-                elif isinstance(expr, Binary | Call) and expr.dtype in dt.FLOATS:
+                elif expr.dtype in dt.FLOATS and expr.operands and not isinstance(expr, Cast | Select):
                     total += trips
             if isinstance(stmt, Store):
                 accesses[stmt.buffer] += trips

@@ -66,7 +66,7 @@ class Program:
     ) -> None:
         self.signature, self.target, self.threads = signature, target, threads
         self._objects, self._weights, self._labels = objects, weights, labels
-        self._weight_addresses = [segment.ctypes.data for segment in weights]
+        self._weight_addresses = [_address(segment) for segment in weights]
         self._slots = ctypes.c_int64 * (len(signature.parameters) + len(weights) + len(signature.implicit))
         self._layouts: dict[tuple, Layout] = {}
         self._idle: list[tuple[Context, Arena]] = []
@@ -110,7 +110,7 @@ class Program:
         for index, (parameter, value) in enumerate(zip(parameters, passed)):
             if value is ALLOCATE:
                 value = given[index] = passed[index] = _allocate(parameter.name, layout.shapes[index], parameter.dtype)
-            slots.append(value if parameter.is_scalar else value.ctypes.data - layout.offset_bytes[index])
+            slots.append(value if parameter.is_scalar else _address(value) - layout.offset_bytes[index])
         return Call(layout, self._slots(*slots, *self._weight_addresses, *layout.implicit), given, passed)
 
     def run(self, call: Call, times: np.ndarray | None = None) -> None:
@@ -120,7 +120,7 @@ class Program:
         except IndexError:
             context, arena = new_context(self.threads), Arena()
         try:
-            context.times = 0 if times is None else times.ctypes.data
+            context.times = 0 if times is None else _address(times)
             context.call_index = -1
             if self._main(context, arena.reserve(call.layout.workspace_bytes), call.slots):
                 place = f"{self._labels[context.call_index]}: " if context.call_index >= 0 else ""
@@ -157,6 +157,11 @@ class Program:
         shapes = tuple(tuple(map(sizes.of, p.shape)) for p in signature.parameters)
         offsets = tuple(sizes.of(p.elem_offset) * dt.itemsize(p.dtype) for p in signature.parameters)
         return Layout(implicit, results[0], shapes, offsets)
+
+
+def _address(array: np.ndarray) -> int:
+    """`array.ctypes.data` at a tenth of the cost: in NumPy's C ABI, it is the first field after the object's header."""
+    return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
 
 
 def _allocate(name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:

@@ -1,0 +1,47 @@
+"""Putting a user's kernel into a compiled model, without compiling the others again."""
+
+from contextlib import suppress
+
+from treadle.analysis.verifier import verify
+from treadle.driver import cache
+from treadle.driver.assembler import Assembler, Reused, kernel_calls
+from treadle.driver.function import only_function
+from treadle.driver.kernels import Contents, Kernel, replay
+from treadle.driver.manifest import parse_script
+from treadle.driver.unit import Unit
+from treadle.errors import ScheduleError
+from treadle.ir.equality import structural_equal
+from treadle.ir.graph import Graph
+from treadle.ir.module import Module
+from treadle.ir.stmt import PrimFunc
+from treadle.runtime.artifact import Artifact
+from treadle.schedule.schedule import Schedule
+
+
+def replace_kernel(contents: Contents, name: str, schedule: Schedule | Module | PrimFunc, threads: int) -> Artifact:
+    old: Kernel = contents.kernels[name]
+    source = schedule.mod if isinstance(schedule, Schedule) else schedule
+    func = source[name] if isinstance(source, Module) and name in source else only_function(source)[1]
+    mod = contents.mod.with_func(name, func).with_func(name, func.with_attr("fused_ops", old.ops))
+    _verify_with_its_call(mod, name)
+    assembler = Assembler(mod, contents.target, threads, reused=_all_but(contents, name))
+    if isinstance(schedule, Schedule) and func.is_scheduled:
+        # The trace is worth showing only if it is the whole way from the old function to the new.
+        with suppress(ScheduleError):
+            if structural_equal(replay(schedule.trace, old.func), func):
+                record = assembler.compiled[name][0].record
+                record["original"], record["trace"] = old.func.script(), schedule.trace.as_json()
+    return cache.store(None, lambda file: assembler.write(file, {}))
+
+
+def _verify_with_its_call(mod: Module, name: str) -> None:
+    """The call matters too: a kernel that wrote to an argument would write to weights that are mapped read-only."""
+    binding = next(binding for binding, call in kernel_calls(mod["main"]) if call.kernel == name)
+    verify(Module({name: mod[name], "main": Graph(binding.call.args, (binding,), (), ())}))
+
+
+def _all_but(contents: Contents, name: str) -> Reused:
+    records = zip(contents.manifest["units"], contents.artifact.objects[1:])
+    units = [Unit(record, code, parse_script(record["interface"])) for record, code in records]
+    kernels = {k["name"]: (k, units[k["unit"]]) for k in contents.manifest["kernels"] if k["name"] != name}
+    return Reused(kernels, contents.constants, contents.artifact.weights)

@@ -126,7 +126,7 @@ def _pad(node: Node) -> Value:
     sides = list(zip(axes, pads, pads[len(axes) :]))
 
     def grown(x: Value) -> Value:
-        widths: list[Expr] = [ZERO] * 2 * len(x.shape)
+        widths: list[Expr] = [ZERO for _ in range(2 * len(x.shape))]
         for axis, before, after in sides:
             widths[2 * axis : 2 * axis + 2] = maximum(before, 0), maximum(after, 0)
         if all(width is ZERO for width in widths):

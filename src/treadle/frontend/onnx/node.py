@@ -38,7 +38,7 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
 class _Schema:
     """What one opset says of an operator. Reading it from `onnx` for every node would be slow."""
 
-    attribute_types: Mapping[str, int]
+    attribute_types: Mapping[str, Any]
     defaults: Mapping[str, Any]
     required: frozenset[str]
     inputs: range
@@ -53,7 +53,7 @@ def _schema(op_type: str, opset: int) -> _Schema:
         raise ModelError(f"opset {opset} has no such operator") from None
     attributes = schema.attributes
     return _Schema(
-        {name: each.type.value for name, each in attributes.items()},
+        {name: each.type for name, each in attributes.items()},
         {name: _value(each.default_value) for name, each in attributes.items() if each.default_value.type},
         frozenset(name for name, each in attributes.items() if each.required),
         range(schema.min_input, schema.max_input + 1),
@@ -80,7 +80,7 @@ class Node:
         for attribute in proto.attribute:
             if attribute.name not in self._schema.attribute_types:
                 raise UnsupportedError(f"the attribute {attribute.name!r} is not one that opset {opset} gives it")
-            if attribute.type != self._schema.attribute_types[attribute.name] or attribute.ref_attr_name:
+            if attribute.type != int(self._schema.attribute_types[attribute.name]) or attribute.ref_attr_name:
                 raise ModelError(f"the attribute {attribute.name!r} is of the wrong type")
         self._attributes = {attribute.name: _value(attribute) for attribute in proto.attribute}
         if missing := self._schema.required - self._attributes.keys():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from treadle import dtype as dt
-from treadle.ir.expr import Binary, Const, Expr, Load, Select, Var, select
+from treadle.ir.expr import Binary, Const, Expr, Load, Select, select
 from treadle.ir.stmt import Axis, AxisKind, Block, Store
 from treadle.ir.visit import subexpressions
 
@@ -85,10 +85,8 @@ def contraction(block: Block) -> Contraction | None:
     spatial, reduction = block.axes_of(AxisKind.SPATIAL), block.axes_of(AxisKind.REDUCE)
     if left.pure or right.pure or not reduction or len(spatial) + len(reduction) != len(block.axes):
         return None
-    last = next((i for i in reversed(found.store.indices) if isinstance(i, Var) and i in left.vars ^ right.vars), None)
-    if last is found.store.indices[-1:][0] if found.store.indices else False:
-        left, right = (right, left) if last in left.vars else (left, right)
-    elif last in right.vars:
+    last = {axis.var for axis in spatial[-1:]}
+    if (last <= left.vars, -len(left.vars)) > (last <= right.vars, -len(right.vars)):
         left, right = right, left
     return Contraction(
         left,

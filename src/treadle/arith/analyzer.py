@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 
 from treadle import dtype as dt
-from treadle.arith.division import by_constant, divide, recombine
+from treadle.arith.division import by_constant, divide, recombine, remainder_range
 from treadle.arith.linear import Linear, constant, factors, monomial, order, term
 from treadle.ir.expr import (
     COMPARISONS,
@@ -259,6 +259,8 @@ class Analyzer:
         self._steps -= 1
         if high < 0 or depth == 0 or self._steps < 0:
             return False
+        if (settled := self._without_free_variables(x, facts)) is not x:
+            return self._search(settled, depth, facts)
         for index, fact in enumerate(facts):
             scales = {(abs(fact.terms[a]), abs(c)) for a, c in x.terms.items() if fact.terms.get(a, 0) * c > 0}
             for m, n in sorted({(m // math.gcd(m, n), n // math.gcd(m, n)) for m, n in scales}):
@@ -266,6 +268,16 @@ class Analyzer:
                 if self._search((x * m).plus(fact, -n) + (m - 1), depth - 1, facts[:index] + facts[index + 1 :]):
                     return True
         return any(all(self._search(goal, depth - 1, facts) for goal in goals) for goals in self._eliminations(x))
+
+    def _without_free_variables(self, x: Linear, facts: tuple[Linear, ...]) -> Linear:
+        """Puts at its worst each variable that nothing else mentions. That loses nothing, and may allow rounding."""
+        tied = {var for atom in x.terms if not isinstance(atom, Var) for var in atom.vars}
+        tied.update(var for fact in facts for atom in fact.terms for var in atom.vars)
+        if self._symbolic:
+            tied.update(self._symbolic, (v for ends in self._symbolic.values() for end in ends for a in end.terms for v in a.vars))
+        free, rest = x.partition(lambda atom, _: isinstance(atom, Var) and atom not in tied)
+        worst = self._interval(free)[0]
+        return rest + int(worst) if free.terms and math.isfinite(worst) else x
 
     def _eliminations(self, x: Linear) -> Iterator[list[Linear]]:
         """Sets of goals, each of which implies `x >= 0` and has one atom fewer."""
@@ -283,7 +295,8 @@ class Analyzer:
                 case Binary("//" | "%" as op, a, b) if atom.pure and self._interval(self.linear(b))[0] > 0:
                     whole, divisor = self.linear(a), self.linear(b)
                     if op == "//":
-                        extreme = whole if coefficient < 0 else whole - divisor + 1
+                        least, most = remainder_range(whole, divisor)
+                        extreme = whole - (least if coefficient < 0 else most)
                         yield [(rest * divisor).plus(extreme, coefficient) + divisor - 1]
                     elif coefficient < 0 and not by_constant(atom, "%"):
                         yield [rest.plus(divisor - 1, coefficient)]

@@ -19,6 +19,12 @@ def by_constant(atom: Expr, op: str) -> tuple[Expr, int] | None:
     return None
 
 
+def remainder_range(x: Linear, divisor: Linear) -> tuple[Linear, Linear]:
+    """The least and the greatest that `x % divisor` can be, for a positive divisor."""
+    step = math.gcd(divisor.constant, *divisor.terms.values(), *x.terms.values())
+    return constant(x.constant % step), divisor - step + x.constant % step
+
+
 def divide(analyzer: Analyzer, op: str, x: Linear, divisor: Linear) -> Linear:
     """`x // divisor` or `x % divisor`."""
     if divisor.value is not None and divisor.value > 0:

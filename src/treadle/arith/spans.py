@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from treadle.arith.analyzer import Analyzer
-from treadle.arith.division import by_constant, floordiv
+from treadle.arith.division import by_constant, floordiv, remainder_range
 from treadle.arith.linear import Linear, constant, factors, monomial, term
 from treadle.ir.expr import Binary, Expr, Var
 
@@ -63,8 +63,7 @@ def _sweep_atom(analyzer: Analyzer, atom: Expr, running: Ranges) -> Span | None:
         first = floordiv(analyzer, span.first, c)
         if all(coefficient % c == 0 for coefficient in span.first.terms.values()):
             return Span(first, floordiv(analyzer, span.first + span.width, c) - first)
-        step = math.gcd(c, *span.first.terms.values())
-        return Span(first, floordiv(analyzer, span.width + (c - step + span.first.constant % step), c))
+        return Span(first, floordiv(analyzer, span.width + remainder_range(span.first, constant(c))[1], c))
     still = [part for part in factors(atom) if part.vars.isdisjoint(running)]
     moving = [part for part in factors(atom) if not part.vars.isdisjoint(running)]
     if still and len(moving) == 1 and analyzer.nonnegative(scale := term(monomial(still))):

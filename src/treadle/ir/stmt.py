@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Var
 
-Body: TypeAlias = "tuple[Stmt, ...]"
+Body: TypeAlias = tuple["Stmt", ...]
 
 SCHEDULED = "scheduled_blocks"
 """The attribute that marks a function as scheduled by hand. It lists the blocks whose loops were changed."""

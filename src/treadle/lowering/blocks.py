@@ -1,5 +1,7 @@
 """Replacing each block by plain statements."""
 
+from __future__ import annotations
+
 from treadle.analysis.accesses import resolve_match
 from treadle.ir.expr import TRUE, Expr, conjunction
 from treadle.ir.stmt import Allocate, AxisKind, Block, Body, If, Let, Stmt

@@ -1,5 +1,7 @@
 """Allocating each buffer inside the innermost loop that can own it, and only as large as one iteration needs."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple

@@ -1,0 +1,75 @@
+"""Choosing a schedule for each block of a kernel."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from treadle.errors import ScheduleError
+from treadle.ir.expr import TRUE, ZERO, Buffer
+from treadle.ir.stmt import SCHEDULED, Block, LoopKind, PrimFunc
+from treadle.ir.visit import blocks_in, same
+from treadle.schedule.schedule import Schedule
+from treadle.schedule.trace import BlockRV
+from treadle.schedule.tree import own_loops, path_to
+from treadle.schedules.elementwise import elementwise
+from treadle.schedules.inlining import inline_cheap_stages
+from treadle.schedules.kernel import Kernel, is_injective
+from treadle.schedules.matmul import is_matmul, matmul
+from treadle.schedules.rows import rows, shares_rows
+from treadle.schedules.windows import is_window, window
+from treadle.target import Target, as_target
+
+_Rule = tuple[Callable[[Kernel, BlockRV], bool], Callable[[Kernel, BlockRV], None]]
+
+
+@dataclass(frozen=True)
+class Report:
+    """Block names: those that were scheduled or fused into others, and those that are still yours."""
+
+    scheduled: tuple[str, ...]
+    left: tuple[str, ...]
+
+
+def apply(
+    sch: Schedule, target: Target | str = "cpu", blocks: Sequence[str] | None = None, constants: Iterable[int] = ()
+) -> Report:
+    """Gives the default schedule to the named blocks, or to all that have not been scheduled by hand.
+
+    `constants` are the positions of the parameters that are the same in every call: they are packed for free.
+    """
+    root = sch.get_block("root")
+    func: PrimFunc = sch.mod[root.function]
+    names = [block.name for block in blocks_in(func.body)]
+    for name in set(blocks or ()) - set(names):
+        raise ScheduleError(f'there is no block named "{name}"; the blocks are {", ".join(names)}')
+    chosen = [block.name for block in blocks_in(func.body) if _is_untouched(func, block) and names.count(block.name) == 1]
+    handles = {sch.get_block(name): name for name in chosen if blocks is None or name in blocks}
+    fixed = {param for param in map(func.params.__getitem__, constants) if isinstance(param, Buffer)}
+    kernel = Kernel(sch, as_target(target), root.function, list(handles), fixed)
+    inline_cheap_stages(kernel)
+    rules: list[_Rule] = [
+        (is_matmul, matmul),
+        (is_window, window),
+        (shares_rows, rows),
+        (lambda kernel, handle: is_injective(kernel.block(handle)), elementwise),
+    ]
+    refused = []
+    for matches, schedule in rules:
+        for handle in reversed(list(kernel.pending)):
+            if handle in kernel.pending and matches(kernel, handle):
+                kernel.take(handle)
+                try:
+                    schedule(kernel, handle)
+                except ScheduleError:  # every step so far was legal, so the kernel is right, if slower
+                    refused.append(handle)
+    done = [name for handle, name in handles.items() if handle not in (*kernel.pending, *refused)]
+    return Report(tuple(done), tuple(name for name in names if name not in done))
+
+
+def _is_untouched(func: PrimFunc, block: Block) -> bool:
+    """Whether a block is unmarked, and has a plain nest of its own with one loop for each axis."""
+    loops = own_loops(func, block)
+    if block.name in func.attrs.get(SCHEDULED, ()) or len(path_to(func, block)) != len(loops) + 1:
+        return False
+    plain = all(loop.kind is LoopKind.SERIAL and loop.start is ZERO and not loop.annotations for loop in loops)
+    direct = same([axis.value for axis in block.axes], [loop.var for loop in loops])
+    return plain and direct and block.predicate is TRUE

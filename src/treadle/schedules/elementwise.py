@@ -1,0 +1,63 @@
+"""The schedule for a block that is one formula for each element."""
+
+from treadle.analysis.structure import sole_store
+from treadle.ir.expr import ONE, Load, static
+from treadle.ir.stmt import Axis, Block
+from treadle.ir.visit import expressions_in
+from treadle.schedule.trace import BlockRV, LoopRV
+from treadle.schedules.kernel import Kernel, block_loads, size, stride
+from treadle.schedules.steps import fused, is_worth_threads, run_on_threads
+
+_TASK_ELEMENTS = 4096
+_COST = 8
+"""An element that goes through memory takes about as long as this many multiply-adds in a register tile."""
+
+
+def elementwise(kernel: Kernel, handle: BlockRV, outer: int = 0) -> None:
+    """Runs the innermost stretch of memory in vector lanes, and shares the rest among threads.
+
+    With `outer`, that many loops belong to another block, and only those below are scheduled.
+    """
+    sch, block, lanes = kernel.sch, kernel.block(handle), kernel.lanes(handle)
+    loops = sch.get_loops(handle)[outer:]
+    while loops and kernel.extent(loops[-1]) is ONE:
+        loops.pop()
+    if not loops:
+        return
+    threaded = not outer and is_worth_threads(kernel, handle, _COST)
+    count = _contiguous_loops(kernel, block, loops)
+    *leading, inner = [*loops[:-count], fused(kernel, loops[-count:])]
+    extent = static(kernel.extent(inner))
+    if extent is not None and extent <= 2 * lanes:
+        vector, steps = inner, []
+    else:
+        *steps, vector = sch.split(inner, [None, 2 * lanes if extent and extent % (2 * lanes) == 0 else lanes])
+    if threaded and steps and size(kernel.extent(steps[0])) * lanes > _TASK_ELEMENTS:
+        leading.append(sch.split(steps[0], [None, _TASK_ELEMENTS // lanes // 2])[0])
+    elif threaded and not steps and len(leading) > 1:
+        leading.pop()  # one short vector is too little for a task
+    task = fused(kernel, leading) if threaded and leading else None
+    (sch.vectorize if size(kernel.extent(vector)) >= 4 else sch.unroll)(vector)
+    run_on_threads(kernel, task)
+
+
+def _contiguous_loops(kernel: Kernel, block: Block, loops: list[LoopRV]) -> int:
+    """How many of the innermost loops every access runs through in one stretch, or ignores."""
+    store = sole_store(block)
+    axes = {axis.value: axis for axis in block.axes}
+    if store is None or any(not isinstance(x, Load) and x.dtype == "bool" and x.pure and x.vars for x in expressions_in(block.body)):
+        return 1  # a guard on an index is cheap only while that index is a loop
+    accesses = [Load(store.buffer, store.indices), *block_loads(block)]
+
+    def continues(outer: Axis | None, inner: Axis | None, span: int | None) -> bool:
+        if outer is None or inner is None or span is None:
+            return False
+        steps = [(stride(access, outer.var), stride(access, inner.var)) for access in accesses]
+        return outer.extent is ONE or all(a is not None and b is not None and a == b * span for a, b in steps)
+
+    count, span = 1, static(kernel.extent(loops[-1]))
+    while count < len(loops) and continues(axes.get(loops[-count - 1].var), axes.get(loops[-1].var), span):
+        count += 1
+        extent = static(kernel.extent(loops[-count]))
+        span = None if extent is None or span is None else span * extent
+    return count

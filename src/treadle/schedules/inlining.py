@@ -1,0 +1,53 @@
+"""Inlining the elementwise stages that cost no more where they are used."""
+
+from contextlib import suppress
+
+from treadle.analysis.structure import contraction, sole_store
+from treadle.errors import ScheduleError
+from treadle.ir.expr import Const, Load, Select
+from treadle.ir.stmt import Block
+from treadle.schedules.kernel import Kernel, block_loads, is_injective, volume
+
+
+def inline_cheap_stages(kernel: Kernel) -> None:
+    """Last stage first, so that the arms of a diamond have met again before its top is judged.
+
+    What a contraction reads is left for its schedule, which may want the stage for packing.
+    """
+    for handle in reversed(list(kernel.pending)):
+        block = kernel.block(handle)
+        readers = kernel.readers(handle)
+        if not is_injective(block) or not all(kernel.handle(reader) for reader in readers):
+            continue
+        if _is_worth_inlining(block, [reader for reader in readers if reader]):
+            with suppress(ScheduleError):
+                kernel.sch.compute_inline(handle)
+                kernel.take(handle)
+
+
+def is_free(block: Block) -> bool:
+    """Whether a stage only renumbers elements."""
+    store = sole_store(block)
+    return store is not None and isinstance(store.value, Load) and all(index.pure for index in store.value.indices)
+
+
+def _is_worth_inlining(block: Block, readers: list[Block]) -> bool:
+    store = sole_store(block)
+    assert store is not None
+    if isinstance(store.value, Const):
+        return True
+    loads = [load for reader in readers for load in block_loads(reader) if load.buffer is store.buffer]
+    if any(not index.pure for load in loads for index in load.indices):
+        return False  # the bounds check needs the buffer
+    if any((found := contraction(reader)) and found.columns for reader in readers):
+        return False
+    return is_free(block) or (len(readers) == 1 and _evaluations(readers[0], loads) <= volume(block.axes))
+
+
+def _evaluations(reader: Block, loads: list[Load]) -> int:
+    """How often the reader would compute the formula. A guarded read is taken to run once for each element."""
+    store = sole_store(reader)
+    guarded = store is not None and isinstance(store.value, Select) and store.value.condition.pure and is_injective(reader)
+    if guarded and all(axis.var in load.vars or volume([axis]) == 1 for load in loads for axis in reader.axes):
+        return 0
+    return volume(reader.axes) * len(loads)

@@ -1,0 +1,57 @@
+"""Steps that several schedules share."""
+
+from collections.abc import Sequence
+
+from treadle.analysis.structure import sole_store
+from treadle.ir.expr import ONE, static
+from treadle.schedule.trace import BlockRV, LoopRV
+from treadle.schedules.kernel import Kernel, block_loads, is_injective, size, volume
+
+_THREADED_WORK = 20_000
+"""In vector operations or so. Below this, handing work to other threads costs more than it saves."""
+
+
+def fused(kernel: Kernel, loops: Sequence[LoopRV]) -> LoopRV:
+    return loops[0] if len(loops) == 1 else kernel.sch.fuse(*loops)
+
+
+def is_worth_threads(kernel: Kernel, handle: BlockRV, cost: int = 1) -> bool:
+    """`cost` is how many multiply-adds one instance of the block is worth."""
+    return volume(kernel.block(handle).axes) * cost >= _THREADED_WORK * 8
+
+
+def run_on_threads(kernel: Kernel, loop: LoopRV | None) -> None:
+    if loop is not None and size(kernel.extent(loop)) > 1:
+        kernel.sch.parallel(loop)
+
+
+def epilogue_of(kernel: Kernel, handle: BlockRV) -> BlockRV:
+    """The block that takes each finished sum out of its register: the sole consumer, or else a new copy."""
+    readers, (result,) = kernel.readers(handle), kernel.outputs(handle)
+    consumer = kernel.handle(readers[0]) if len(readers) == 1 else None
+    if consumer is not None and is_injective(block := kernel.block(consumer)):
+        loads = [load for load in block_loads(block) if load.buffer is result]
+        ready = all(load.buffer is result or load.buffer in kernel.func.buffers for load in block_loads(block))
+        if ready and len(loads) == 1 and _reads_each_once(kernel, consumer, handle):
+            kernel.take(consumer)
+            return consumer
+    return kernel.sch.cache_write(handle, 0, "local")
+
+
+def _reads_each_once(kernel: Kernel, consumer: BlockRV, producer: BlockRV) -> bool:
+    """Whether the consumer's axes are the producer's in some order, with the last one last."""
+    block, store = kernel.block(consumer), sole_store(kernel.block(producer))
+    assert store is not None
+    (load,) = (load for load in block_loads(block) if load.buffer is store.buffer)
+    read = [(index, extent) for index, extent in zip(load.indices, store.buffer.shape) if extent is not ONE]
+    axes = [(axis.var, axis.extent) for axis in block.axes if axis.extent is not ONE]
+    return len(read) == len(axes) and set(read) == set(axes) and read[-1:] == axes[-1:]
+
+
+def unroll_tile(kernel: Kernel, handle: BlockRV, inside: LoopRV, vectorize: bool = True) -> None:
+    """Writes out a block's loops below `inside`, with the innermost in vector lanes."""
+    loops = kernel.sch.get_loops(handle)
+    tile = loops[[loop.var for loop in loops].index(inside.var) + 1 :] if inside else loops
+    for loop in tile:
+        if static(kernel.extent(loop)) is not None:
+            (kernel.sch.vectorize if vectorize and loop is tile[-1] else kernel.sch.unroll)(loop)

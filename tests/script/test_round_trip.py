@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from treadle import dtype as dt
-from treadle import ops, te
+from treadle import ops, schedules, te
 from treadle.errors import ScriptError
 from treadle.ir import expr as ex
 from treadle.ir import stmt as st
@@ -19,7 +19,11 @@ from treadle.ir.expr import Address, Binary, Buffer, Call, Cast, Const, Select, 
 from treadle.ir.graph import Binding, Constant, Graph, KernelCall, TensorType, Value
 from treadle.ir.module import Module
 from treadle.ir.printer import print_script
+from treadle.lowering.pipeline import lower
 from treadle.ops.operator import OPERATORS
+from treadle.passes.pipeline import get_pipeline
+from treadle.schedule.schedule import Schedule
+from treadle.script import I, R
 from treadle.script.parser import parse
 
 HOSTILE = ["a/b:0", "int", 'x"; //', "for", "T", "R", "range", "float", "cls", "Module", "", "0", "é\n'\\", "__x", "i"]
@@ -224,6 +228,25 @@ def test_shared_parts_print_once():
 def test_library_kernels():
     x, w = te.placeholder((te.var("n"), 3, 8, 8), "float16"), te.placeholder((4, 3, 3, 3), "float16")
     round_trip(te.create_prim_func([x, w, ops.conv2d(x, w, padding=1)]))
+
+
+def test_a_free_variable_is_not_named_like_an_earlier_local():
+    local = st.If(ex.TRUE, (st.Let(Var("n"), Const(1)),))
+    round_trip(st.PrimFunc((), (local, st.Evaluate(SizeVar("n")))))
+
+
+def test_every_stage_of_a_model():
+    @I.ir_module
+    class Model:
+        @R.function
+        def main(x: R.Tensor(("n", 3, 6, 6), "float32"), w: R.Tensor((5, 3, 3, 3), "float32")):
+            return R.nn.softmax(R.nn.relu(R.nn.conv2d(x, w, padding=1)), axis=1)
+
+    for func in round_trip(get_pipeline()(round_trip(Model))).functions.values():
+        if isinstance(func, st.PrimFunc):
+            sch = Schedule(func)
+            schedules.apply(sch, "cpu")
+            round_trip(lower(round_trip(sch.mod["main"])))
 
 
 def test_empty_things():

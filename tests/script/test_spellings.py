@@ -104,13 +104,15 @@ def test_sizes_are_64_bit_and_other_scalars_keep_their_type():
     @T.prim_func
     def kernel(a: T.handle, n: T.int32, shift: T.int32):
         m = T.int32()
-        A = T.match_buffer(a, (n, m), "int32")
+        width = m * 2
+        A = T.match_buffer(a, (n, width), "int32")
         for i, j in T.grid(n, m):
             A[i, j] = shift
 
     buffer, n, shift = kernel.params
     assert isinstance(n, SizeVar) and buffer.shape[0] is n
     assert [size.dtype for size in buffer.shape] == ["int64", "int64"]
+    assert str(buffer.shape[1]) == "m * 2"
     assert shift.dtype == "int32"
 
 

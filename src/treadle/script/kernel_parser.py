@@ -11,7 +11,7 @@ from typing import Any
 
 from treadle import dtype as dt
 from treadle.errors import ScriptError
-from treadle.ir.expr import Buffer, Call, Const, Expr, Load, SizeVar, Var, cast
+from treadle.ir.expr import Buffer, Call, Expr, Load, SizeVar, Var, cast
 from treadle.ir.stmt import (
     Allocate,
     Axis,
@@ -188,7 +188,7 @@ class KernelParser(FunctionParser):
             case Buffer(name=""):
                 raise ScriptError("T.Buffer is the type of a parameter; T.alloc_buffer makes a new buffer")
         self._require_not_outer(name)
-        if isinstance(value, Expr) and not isinstance(value, Const | Var):
+        if isinstance(value, Expr) and not isinstance(value, Var) and not _is_size(value):
             return self._let(Var(name, value.dtype), value)
         return value
 
@@ -275,6 +275,11 @@ class KernelParser(FunctionParser):
 def _variable(name: str, declaration: Declaration) -> Var:
     is_size = declaration.dtype in dt.INTEGERS and declaration.is_size is not False
     return SizeVar(name) if is_size else Var(name, declaration.dtype)
+
+
+def _is_size(value: Expr) -> bool:
+    """Such a value needs no statement, and so the shape of a parameter can use it."""
+    return value.pure and all(isinstance(var, SizeVar) for var in value.vars)
 
 
 def _makes_buffer(node: ast.AST) -> bool:

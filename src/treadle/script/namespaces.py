@@ -12,7 +12,8 @@ from treadle.script.forms import Namespace
 @lru_cache(maxsize=1)
 def _graph_members(operator_count: int) -> dict[str, Any]:
     """Keyed by the size of the library, so that an operator registered later appears too."""
-    return {**graph_vocabulary.operators(), **graph_vocabulary.MEMBERS, "function": FunctionDecorator(is_kernel=False)}
+    operators, function = graph_vocabulary.operators(), FunctionDecorator(is_kernel=False)
+    return {**operators, **graph_vocabulary.MEMBERS, "op": Namespace("R.op", operators), "function": function}
 
 
 I: Any = Namespace(

@@ -29,17 +29,27 @@ def divide(analyzer: Analyzer, op: str, x: Linear, divisor: Linear) -> Linear:
     """`x // divisor` or `x % divisor`."""
     if divisor.value is not None and divisor.value > 0:
         return (floordiv if op == "//" else floormod)(analyzer, x, divisor.value)
-    if len(divisor.terms) == 1 and not divisor.constant and analyzer.nonnegative(divisor - 1):
-        quotient, rest = _split_multiples(x, *next(iter(divisor.terms.items())))
-        if analyzer.nonnegative(rest) and analyzer.nonnegative(divisor - 1 - rest):
-            return quotient if op == "//" else rest
-        part = term(Binary(op, rest.expr(), divisor.expr()))
-        return quotient + part if op == "//" else part
     if divisor.terms and analyzer.nonnegative(divisor - 1):
         quotient, rest = _long_division(x, divisor)
         if analyzer.nonnegative(rest) and analyzer.nonnegative(divisor - 1 - rest):
             return quotient if op == "//" else rest
+        if len(divisor.terms) > 1 or divisor.constant:
+            quotient, rest = constant(0), x
+        if op == "//" and (merged := _merge_quotients(analyzer, rest, divisor)):
+            return quotient + merged
+        part = analyzer.atom(Binary(op, rest.expr(), divisor.expr()))
+        return quotient + part if op == "//" else part
     return constant(0) if divisor.value == 0 else term(Binary(op, x.expr(), divisor.expr()))
+
+
+def _merge_quotients(analyzer: Analyzer, x: Linear, divisor: Linear) -> Linear | None:
+    """`(e // a + k) // divisor` as `(e + k * a) // (a * divisor)`, if x has that form."""
+    for atom, coefficient in x.terms.items():
+        if coefficient == 1 and isinstance(atom, Binary) and atom.op == "//" and atom.pure:
+            inner = analyzer.linear(atom.b)
+            if analyzer.nonnegative(inner - 1):
+                return divide(analyzer, "//", analyzer.linear(atom.a) + x.without(atom) * inner, inner * divisor)
+    return None
 
 
 def _split_multiples(x: Linear, atom: Expr, coefficient: int) -> tuple[Linear, Linear]:
@@ -86,10 +96,9 @@ def floordiv(analyzer: Analyzer, x: Linear, c: int) -> Linear:
         return quotient
     if digits := _digits(analyzer, rest, c):
         return quotient + floordiv(analyzer, digits[1], c // digits[0])
-    for atom, coefficient in rest.terms.items():
-        if coefficient == 1 and (inner := by_constant(atom, "//")):
-            merged = analyzer.linear(inner[0]).plus(rest.without(atom), inner[1])
-            return quotient + floordiv(analyzer, merged, inner[1] * c)
+    if merged := _merge_quotients(analyzer, rest, constant(c)):
+        return quotient + merged
+    for atom in rest.terms:
         if rest == term(atom) and (inner := by_constant(atom, "%")) and inner[1] % c == 0:
             return quotient + floormod(analyzer, floordiv(analyzer, analyzer.linear(inner[0]), c), inner[1] // c)
     return quotient + analyzer.atom(Binary("//", rest.expr(), Const(c)))
@@ -109,16 +118,18 @@ def floormod(analyzer: Analyzer, x: Linear, c: int) -> Linear:
 
 
 def recombine(analyzer: Analyzer, x: Linear) -> Linear:
-    """Joins digits that were taken apart: `e // c * c + e % c` is `e`, and `e // c % b * c + e % c` is `e % (b * c)`."""
+    """Joins digits: `e // c * c + e % c` is `e`, and `e // c % b * c + e % c` is `e % (b * c)`."""
     for atom, scale in x.terms.items():
-        if not (isinstance(atom, Binary) and atom.op == "%"):
+        if not (isinstance(atom, Binary) and atom.op == "%" and atom.pure):
             continue
         whole, divisor = analyzer.linear(atom.a), analyzer.linear(atom.b)
+        if len(x.terms) == 1 or not analyzer.nonnegative(divisor - 1):
+            continue
         quotient = divide(analyzer, "//", whole, divisor)
         upper = quotient * divisor * scale
         if upper.terms and all(x.terms.get(other) == coefficient for other, coefficient in upper.terms.items()):
             return recombine(analyzer, (x.without(atom) - upper).plus(whole, scale))
-        if not divisor.value or divisor.value < 0:
+        if divisor.value is None:
             continue
         for other, coefficient in x.terms.items():
             digit = by_constant(other, "%") if coefficient == scale * divisor.value and other is not atom else None

@@ -32,7 +32,8 @@ def rows(kernel: Kernel, last: BlockRV) -> None:
     sch, stages = kernel.sch, _stages(kernel, last)
     reductions = [kernel.block(stage) for stage in stages if kernel.block(stage).init]
     rank = min(_leading_spatial_axes(block) for block in (*reductions, kernel.block(last)))
-    while rank and not all(_is_row_wise(kernel, stage, stages, rank) for stage in stages[:-1] if kernel.block(stage).init):
+    reduced = _reduced(kernel, stages[:-1])
+    while rank and not all(_is_row_wise(kernel, stage, stages, rank) for stage in reduced):
         rank -= 1
     for stage in reversed(stages[:-1]):  # what is shared between rows is computed once, beforehand
         if not _is_row_wise(kernel, stage, stages, rank):
@@ -55,6 +56,15 @@ def rows(kernel: Kernel, last: BlockRV) -> None:
             (sch.vectorize if vectorize else sch.unroll)(sch.get_loops(block)[-1])
     if threaded:
         run_on_threads(kernel, row)
+
+
+def _reduced(kernel: Kernel, stages: list[BlockRV]) -> list[BlockRV]:
+    """The reductions, and the stages that depend on one."""
+    found: list[BlockRV] = []
+    for stage in stages:
+        if kernel.block(stage).init or any(kernel.block(stage) in kernel.readers(each) for each in found):
+            found.append(stage)
+    return found
 
 
 def _leading_spatial_axes(block: Block) -> int:

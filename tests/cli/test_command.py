@@ -37,11 +37,7 @@ def output(capsys):
 @pytest.fixture
 def refusal(capsys):
     def fail(*arguments, status=1):
-        try:
-            found = main(arguments)
-        except SystemExit as ended:
-            found = ended.code
-        captured = capsys.readouterr()
+        found, captured = main(arguments), capsys.readouterr()
         assert (found, captured.out) == (status, "")
         assert captured.err.startswith("treadle: ") and captured.err.count("\n") == 1
         return captured.err

@@ -4,7 +4,9 @@ from itertools import pairwise
 
 import pytest
 from graph_sketch import Sketch, assert_same_answers, kernels, legalized
+from onnx_lookup import save_lookup
 
+from treadle import driver
 from treadle.errors import ScriptError, TargetError, UnsupportedError
 from treadle.ir.equality import structural_equal
 from treadle.ir.expr import SizeVar
@@ -64,6 +66,14 @@ def test_passes_are_recorded():
     assert passes[0].before is before and passes[-1].after is after
     assert all(a.after is b.before and a.seconds >= 0 for a, b in pairwise(passes))
     assert "choose_layout" in [each.name for each in passes]
+
+
+def test_the_compile_cache_hides_no_pass(tmp_path):
+    save_lookup(tmp_path / "m.onnx")
+    driver.compile(tmp_path / "m.onnx", shapes={"ids": (1, 2)})
+    with record_passes() as passes:
+        driver.compile(tmp_path / "m.onnx", shapes={"ids": (1, 2)})
+    assert passes
 
 
 def test_bad_options_are_refused():

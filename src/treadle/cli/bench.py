@@ -2,8 +2,9 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ from treadle import dtype as dt
 from treadle.cli.loading import load
 from treadle.cli.terminal import print_json
 from treadle.driver import Model
-from treadle.driver.function import Timing
 from treadle.errors import InputError
 from treadle.runtime.signature import Parameter
 
@@ -29,16 +29,16 @@ def bench(options: Namespace) -> None:
     if not options.input:
         rng = np.random.default_rng(0)
         feeds = {parameter.name: _random_array(parameter, rng) for parameter in model.inputs}
-    timing = time_model(model, feeds, options.runs)
-    profile = model.profile(feeds, min(len(timing.samples), MOST_PROFILED_RUNS))
+    samples = time_model(model, feeds, options.runs)
+    profile = model.profile(feeds, min(len(samples), MOST_PROFILED_RUNS))
     if options.json:
-        print_json(timing_as_json(model, compile_seconds, timing) | {"kernels": [asdict(row) for row in profile]})
+        print_json(timing_as_json(model, compile_seconds, samples) | {"kernels": [asdict(row) for row in profile]})
     else:
-        print(profile, describe_timing(model, compile_seconds, timing), sep="\n\n")
+        print(profile, describe_timing(model, compile_seconds, samples), sep="\n\n")
 
 
-def time_model(model: Model, feeds: Mapping[str, np.ndarray], runs: int | None = None) -> Timing:
-    """Times whole calls from Python, after one that warms up."""
+def time_model(model: Model, feeds: Mapping[str, np.ndarray], runs: int | None = None) -> list[float]:
+    """The seconds of each whole call from Python, after one that warms up."""
     model.run(feeds)
     samples: list[float] = []
     deadline = time.perf_counter() + SECONDS
@@ -46,24 +46,24 @@ def time_model(model: Model, feeds: Mapping[str, np.ndarray], runs: int | None =
         start = time.perf_counter()
         model.run(feeds)
         samples.append(time.perf_counter() - start)
-    return Timing(tuple(samples))
+    return samples
 
 
-def describe_timing(model: Model, compile_seconds: float, timing: Timing) -> str:
+def describe_timing(model: Model, compile_seconds: float, samples: Sequence[float]) -> str:
     return (
-        f"Ready in {compile_seconds:.2f} s. A run takes {timing.median * 1e3:.3f} ms on {model.threads} thread(s): "
-        f"the median of {len(timing.samples)}, of which the fastest took {timing.min * 1e3:.3f} ms."
+        f"Ready in {compile_seconds:.2f} s. A run takes {median(samples) * 1e3:.3f} ms on {model.threads} thread(s): "
+        f"the median of {len(samples)}, of which the fastest took {min(samples) * 1e3:.3f} ms."
     )
 
 
-def timing_as_json(model: Model, compile_seconds: float, timing: Timing) -> dict[str, Any]:
+def timing_as_json(model: Model, compile_seconds: float, samples: Sequence[float]) -> dict[str, Any]:
     return {
         "target": str(model.target),
         "threads": model.threads,
         "compile_seconds": compile_seconds,
-        "runs": len(timing.samples),
-        "median_seconds": timing.median,
-        "min_seconds": timing.min,
+        "runs": len(samples),
+        "median_seconds": median(samples),
+        "min_seconds": min(samples),
     }
 
 

@@ -1,13 +1,17 @@
 """`treadle show`."""
 
+from __future__ import annotations
+
 from argparse import Namespace
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.cli.loading import load
 from treadle.cli.terminal import print_json, print_table, printable
-from treadle.driver.kernels import Kernel
 from treadle.errors import InputError
+
+if TYPE_CHECKING:
+    from treadle.driver.kernels import Kernel
 
 _KERNEL_STAGES: dict[str, Callable[[Kernel], str]] = {
     "func": lambda kernel: kernel.func.script(),

@@ -1,4 +1,4 @@
-"""Writing for a person: safe text, tables and progress."""
+"""Writing for a person: safe text, tables, progress and mistakes."""
 
 import json
 import sys
@@ -7,10 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from treadle.errors import TreadleError
+
 QUIET_SECONDS = 1.0
 """Work that is over this soon shows no progress."""
 SECONDS_BETWEEN_LINES = 2.0
 _CLEAR_LINE = "\r\x1b[K"
+
+
+class UsageError(TreadleError):
+    """The command line is malformed."""
 
 
 def printable(text: str) -> str:

@@ -14,6 +14,7 @@ from treadle.driver import cache
 from treadle.driver.model import Model
 from treadle.driver.progress import Progress, no_progress
 from treadle.errors import InputError, ScriptError, UnsupportedError
+from treadle.passes.recording import is_recording
 from treadle.runtime.arena import release_free_memory
 from treadle.runtime.artifact import Artifact
 from treadle.runtime.cores import choose_threads
@@ -62,7 +63,7 @@ def compile(
     if precision != "float32":
         raise UnsupportedError(f'precision {precision!r} is not supported; use "float32"')
     entry = _cache_entry(model, resolved, shapes, outputs)
-    artifact = entry.load() if entry else None
+    artifact = entry.load() if entry and not is_recording() else None
     if artifact is None:
         artifact = _compile(model, resolved, shapes, outputs, threads, entry, progress or no_progress)
         if artifact.weights[0].nbytes > _LARGE_MODEL_BYTES:

@@ -1,12 +1,16 @@
 """Watching the passes run."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from treadle.ir.module import Module
+if TYPE_CHECKING:  # the driver asks `is_recording` even when a cache hit spares it loading the IR
+    from treadle.ir.module import Module
 
 
 @dataclass(frozen=True)

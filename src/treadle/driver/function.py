@@ -46,11 +46,11 @@ class Timing:
 class Function:
     """A compiled function. It takes the `PrimFunc`'s parameters, and writes its results to the arrays among them."""
 
-    def __init__(self, func: PrimFunc, target: Target, name: str, threads: int) -> None:
+    def __init__(self, func: PrimFunc, target: Target, name: str, threads: int, optimize: bool = True) -> None:
         self.name, self.target = name, target
         self.lowered = lower(func)
         host = host_for_func(self.lowered, name)
-        code = compile_object(emit_llvm(host.functions, target), target)
+        code = compile_object(emit_llvm(host.functions, target), target, optimize)
         self._program = Program([code], host.signature, target, threads)
 
     def __call__(self, *args: Any) -> None:

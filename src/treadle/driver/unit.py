@@ -70,7 +70,7 @@ def _packing(hoisted: Hoisted, args: Sequence[Buffer], threads: int) -> Packing:
         undo = reversed_copy(hoisted.nests[buffer])
         if undo is not None and undo.buffers[1] in hoisted.sources:
             unpackers[buffer] = args.index(undo.buffers[1]), undo.script()
-    # It runs now, on this machine, whatever the model is compiled for.
-    prepare = Function(hoisted.prepare, Target(), "prepare", threads) if hoisted.prepare else None
+    # It runs now, on this machine, whatever the model is compiled for. Optimizing it would cost more than it saved.
+    prepare = Function(hoisted.prepare, Target(), "prepare", threads, optimize=False) if hoisted.prepare else None
     kept = [index for index, buffer in enumerate(args) if buffer in hoisted.kernel.params]
     return Packing(prepare, [args.index(source) for source in hoisted.sources], hoisted.prepared, kept, unpackers)

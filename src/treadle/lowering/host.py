@@ -84,6 +84,9 @@ def host_for_graph(graph: Graph, launches: Sequence[Launch], segment_bytes: Sequ
 
     calls: list[Stmt] = []
     checks = [*graph.requirements, *_sign_checks(graph)]
+    for view, owner in owners.items():
+        counts = owner.type.size, view.type.size
+        checks.append(Assert(counts[0] == counts[1], "a tensor of {0} elements cannot be reshaped to {1}", counts))
     scratch = []
     for launch in launches:
         func, args = launch.func, (*launch.args, *launch.binding.results)

@@ -11,7 +11,7 @@ from treadle.target import Target
 
 
 def compile_object(ir_text: str, target: Target, optimize: bool = True) -> bytes:
-    """A position-independent object file. Code that only makes calls compiles far sooner without `optimize`."""
+    """A position-independent object file. Code that does little compiles far sooner without `optimize`."""
     with _prepared(ir_text, target, optimize) as (module, machine):
         return machine.emit_object(module)
 

@@ -107,21 +107,15 @@ def test_shape_arithmetic_leaves_only_the_reshape():
         ("(float[a] x) => (y) { y = Reshape(x, rest) }", {"a": 7}, "7 elements cannot be reshaped to 6"),
         ("(float[a, 2] x) => (y) { y = Squeeze(x, first) }", {"a": 2}, "cannot be squeezed"),
         ("(float[1, 1, a, 5] x) => (y) { y = Conv(x, filters) }", {"a": 1}, "too small"),
+        ("(float[3, a] x) => (y) { y = ReduceSum(x, second) }", {"a": 0}, "reduced over is 0"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_cannot_be_proved_of_sizes_is_checked_at_the_call(text, sizes, message, engine):
     model = model_of(text)
     run = engine(model)
     with pytest.raises(InputError, match=message):
         run(*feeds_for(model, **sizes).values())
-
-
-@ENGINES
-def test_a_sum_over_a_symbolic_size_of_0_is_0(engine):
-    run = engine(model_of("(float[3, n] x) => (y) { y = ReduceSum(x, second) }"))
-    run(np.ones((3, 2), "float32"))
-    assert_same(run(np.ones((3, 0), "float32")), [np.zeros((3, 1), "float32")])
 
 
 PAIR = "(float[b, 4] x, float[b, n] z) => (y) { y = Concat<axis = 1>(x, z) }"

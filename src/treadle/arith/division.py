@@ -111,9 +111,9 @@ def floormod(analyzer: Analyzer, x: Linear, c: int) -> Linear:
     if digits := _digits(analyzer, rest, c):
         g, high, low = digits
         return floormod(analyzer, high, c // g) * g + low
-    for atom, coefficient in rest.terms.items():
-        if (inner := by_constant(atom, "%")) and inner[1] * coefficient % c == 0:
-            return floormod(analyzer, rest.without(atom).plus(analyzer.linear(inner[0]), coefficient), c)
+    for atom in rest.terms:  # no more than `floordiv` does, or `recombine` would not find the two together
+        if rest == term(atom) and (inner := by_constant(atom, "%")) and inner[1] % c == 0:
+            return floormod(analyzer, analyzer.linear(inner[0]), c)
     return analyzer.atom(Binary("%", rest.expr(), Const(c)))
 
 

@@ -8,6 +8,7 @@ from treadle.lowering.blocks import remove_blocks
 from treadle.lowering.bounds import check_bounds
 from treadle.lowering.compaction import compact_buffers, plan_compaction
 from treadle.lowering.half import widen_half_precision
+from treadle.lowering.promotion import promote_accumulators
 from treadle.lowering.versioning import version_loops
 from treadle.lowering.workspace import place_buffers
 
@@ -22,6 +23,7 @@ def lower(func: PrimFunc) -> PrimFunc:
     body = check_bounds(body)  # before compaction, which trusts the indices and forgets the shapes
     body = compact_buffers(body, plan)
     body = version_loops(body)
+    body = promote_accumulators(body)
     body = widen_half_precision(body)
     body = approximate_functions(body)
     body, workspace = place_buffers(body)

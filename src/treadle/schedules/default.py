@@ -41,7 +41,9 @@ def apply(
     names = [block.name for block in blocks_in(func.body)]
     for name in set(blocks or ()) - set(names):
         raise ScheduleError(f'there is no block named "{name}"; the blocks are {", ".join(names)}')
-    chosen = [block.name for block in blocks_in(func.body) if _is_untouched(func, block) and names.count(block.name) == 1]
+    chosen = [
+        block.name for block in blocks_in(func.body) if _is_untouched(func, block) and names.count(block.name) == 1
+    ]
     handles = {sch.get_block(name): name for name in chosen if blocks is None or name in blocks}
     fixed = {param for param in map(func.params.__getitem__, constants) if isinstance(param, Buffer)}
     kernel = Kernel(sch, as_target(target), root.function, list(handles), fixed)

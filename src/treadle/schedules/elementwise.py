@@ -45,7 +45,9 @@ def _contiguous_loops(kernel: Kernel, block: Block, loops: list[LoopRV]) -> int:
     """How many of the innermost loops every access runs through in one stretch, or ignores."""
     store = sole_store(block)
     axes = {axis.value: axis for axis in block.axes}
-    if store is None or any(not isinstance(x, Load) and x.dtype == "bool" and x.pure and x.vars for x in expressions_in(block.body)):
+    if store is None or any(
+        not isinstance(x, Load) and x.dtype == "bool" and x.pure and x.vars for x in expressions_in(block.body)
+    ):
         return 1  # a guard on an index is cheap only while that index is a loop
     accesses = [Load(store.buffer, store.indices), *block_loads(block)]
 

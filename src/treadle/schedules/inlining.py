@@ -47,7 +47,9 @@ def _is_worth_inlining(block: Block, readers: list[Block]) -> bool:
 def _evaluations(reader: Block, loads: list[Load]) -> int:
     """How often the reader would compute the formula. A guarded read is taken to run once for each element."""
     store = sole_store(reader)
-    guarded = store is not None and isinstance(store.value, Select) and store.value.condition.pure and is_injective(reader)
+    guarded = (
+        store is not None and isinstance(store.value, Select) and store.value.condition.pure and is_injective(reader)
+    )
     if guarded and all(axis.var in load.vars or volume([axis]) == 1 for load in loads for axis in reader.axes):
         return 0
     return volume(reader.axes) * len(loads)

@@ -9,50 +9,21 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from treadle import dtype as dt
-from treadle.analysis.structure import Contraction, contraction, loads_in, sole_store
-from treadle.arith.division import by_constant
-from treadle.ir.expr import ONE, Expr, Load, product, static
-from treadle.ir.stmt import Axis, AxisKind, Block
-from treadle.ir.visit import subexpressions, substitute
+from treadle.analysis.structure import sole_store
+from treadle.ir.expr import ZERO, Expr, Load, static
+from treadle.ir.visit import same, substitute
 from treadle.schedule.trace import BlockRV, LoopRV
+from treadle.schedules.blocking import Blocking, Order, plan_blocking
 from treadle.schedules.elementwise import elementwise
 from treadle.schedules.inlining import is_free
 from treadle.schedules.kernel import Kernel, block_loads, size, stride, volume
 from treadle.schedules.packing import can_pack, fill_panels, pack
+from treadle.schedules.product import Product, as_product
 from treadle.schedules.steps import epilogue_of, fused, is_worth_threads, run_on_threads, unroll_tile
-from treadle.schedules.tiles import Tile, even_tile, register_tile
-
-_ENOUGH_TASKS = 8
-"""Fewer tasks than this share out badly among threads."""
-
-
-def _columns(block: Block, found: Contraction) -> tuple[Axis, int | None] | None:
-    """The axis that goes across the vector lanes, and in a grouped convolution how many columns a group has."""
-    last = block.axes_of(AxisKind.SPATIAL)[-1:]
-    if not last or last[0] in found.rows or last[0].extent is ONE:
-        return None
-    if last[0] in found.columns:
-        return last[0], None
-    parts = (by_constant(expr, "//") for expr in subexpressions(found.left))
-    return next(((last[0], part[1]) for part in parts if part and part[0] is last[0].var and part[1] >= 4), None)
 
 
 def is_matmul(kernel: Kernel, handle: BlockRV) -> bool:
-    block = kernel.block(handle)
-    found = contraction(block)
-    return found is not None and bool(block.init) and _columns(block, found) is not None
-
-
-@dataclass(frozen=True)
-class _Plan:
-    tile: Tile
-    chunk: int
-    """How many row tiles use a panel before the next panel is started."""
-    chunks_outside: bool
-    """Whether threads take chunks of rows and share the right operand, or take panels and share the left."""
-    by_batch: bool
-    """Whether the batch alone gives enough tasks."""
+    return as_product(kernel.block(handle)) is not None
 
 
 def matmul(kernel: Kernel, handle: BlockRV) -> None:
@@ -60,104 +31,173 @@ def matmul(kernel: Kernel, handle: BlockRV) -> None:
     staged = _stage_left(kernel, handle)
     epilogue = epilogue_of(kernel, handle)
     _flatten_rows(kernel, handle, epilogue)
-    block = kernel.block(handle)
-    found = contraction(block)
-    assert found is not None and (columns := _columns(block, found))
-    column, group = columns
-    row = next((axis for axis in reversed(found.rows) if axis.extent is not ONE), None)
-    plan = _plan(kernel, handle, found, row, group or size(column.extent))
-    threaded = is_worth_threads(kernel, handle)
+    product = _product(kernel, handle)
+    plan = plan_blocking(product, kernel.lanes(handle), kernel.target)
+    threaded, constant = is_worth_threads(kernel, handle), kernel.is_constant(product.right.buffer)
+    packer = _pack_right(kernel, handle, product, plan, constant)
 
-    right = next(iter(loads_in(found.right)))
-    constant = kernel.is_constant(right.buffer)
-    reused = volume(found.rows) > plan.tile.rows or stride(right, column.var) != 1
-    packer = None
-    if len(loads_in(found.right)) == 1 and can_pack(right, column.var) and (constant or reused):
-        packer = pack(kernel, handle, right, column.var, plan.tile.columns, found.reduction, group)
-
-    loop_of = dict(zip(block.axes, sch.get_loops(handle)))
-    batch = [loop_of[axis] for axis in block.axes_of(AxisKind.SPATIAL) if axis not in (row, column)]
-    *groups, across = sch.split(loop_of[column], [None, group]) if group else [loop_of[column]]
-    panel, tile_column = sch.split(across, [None, plan.tile.columns])
-    chunks, tiles, tile_rows = [], [], []
-    if row is not None:
-        all_tiles, *tile_rows = sch.split(loop_of[row], [None, plan.tile.rows])
-        *chunks, tiles = ([each] for each in sch.split(all_tiles, [None, plan.chunk])) if plan.chunk else ([all_tiles],)
-        chunks = [loop for each in chunks for loop in each]
-    summed = [loop_of[axis] for axis in found.reduction]
-    unrolled = _unroll_reduction(kernel, summed)
-    outer = [*batch, *chunks, *groups, panel] if plan.chunks_outside else [*batch, *groups, panel, *chunks]
-    sch.reorder(*outer, *tiles, *summed, *unrolled, *tile_rows, tile_column)
-    sch.reverse_compute_at(epilogue, (outer + tiles)[-1])
-
-    # A task ends where an operand is staged for it, so that each thread stages its own.
-    owns_rows = plan.by_batch or (plan.chunks_outside and staged is not None)
-    count = len(batch) if plan.by_batch else len(batch + chunks) if owns_rows else len(outer)
-    prefetching = constant and packer is not None and not plan.chunks_outside and not plan.by_batch and not chunks
-    task = fused(kernel, outer[:count])
-    below = [task, *outer[count:], *tiles]
-    if staged is not None and owns_rows:
+    nest = _tile(kernel, handle, product, plan)
+    sch.reverse_compute_at(epilogue, nest.home)
+    # A thread stages for itself what only its task reads, and so finds that in its own cache.
+    stages_left = staged is not None and plan.order is not Order.PANELS
+    packs_right = not constant and (plan.order is Order.BATCH or (plan.order is Order.PANELS and not nest.rows))
+    shared = len(nest.batch + nest.rows) if stages_left and plan.order is Order.ROWS else len(nest.outer)
+    count = len(nest.batch) if plan.order is Order.BATCH else shared
+    task = fused(kernel, nest.outer[:count])
+    around = [task, *nest.outer[count:]]
+    if staged is not None and stages_left:
         sch.compute_at(staged, task)
-    packed_in_task = not constant and (plan.by_batch or not (plan.chunks_outside or chunks))
-    if packer is not None and packed_in_task:
+    if packer is not None and packs_right:
         sch.compute_at(packer, task, preserve_unit_loops=True)
-    init = sch.decompose_reduction(handle, summed[0])
+    init = sch.decompose_reduction(handle, (nest.blocks + nest.summed)[0])
 
     if staged is not None:
-        elementwise(kernel, staged, outer=int(owns_rows))
+        elementwise(kernel, staged, outer=int(stages_left))
     if packer is not None:
-        position = next(axis for axis, index in enumerate(right.indices) if index is column.var)
-        fill_panels(kernel, packer, position, plan.tile.columns, outer=int(packed_in_task))
-    for each, inside in ((init, below[-1]), (epilogue, below[-1]), (handle, summed[-1])):
-        unroll_tile(kernel, each, inside)
+        fill_panels(kernel, packer, product.right, product.column.var, plan.tile.columns, outer=int(packs_right))
+    tile_loops = 1 + (product.row is not None)
+    unroll_tile(kernel, init, tile_loops)
+    unroll_tile(kernel, epilogue, 1 if nest.blocks else len(sch.get_loops(epilogue)) - len(around + nest.sweep))
+    unroll_tile(kernel, handle, nest.unrolled + tile_loops)
     if threaded:
         run_on_threads(kernel, task)
-    if prefetching and packer is not None and all(axis.extent is ONE for axis in found.batch):
-        sch.prefetch(handle, kernel.read_index(handle, kernel.outputs(packer)[0]), task, at=summed[-1])
+    if packer is not None and constant and plan.prefetch:
+        same_panel = size(*map(kernel.extent, nest.rows)) if plan.order is Order.PANELS and not nest.blocks else 1
+        index = kernel.read_index(handle, kernel.outputs(packer)[0])
+        sch.prefetch(handle, index, (around + nest.blocks)[-1], at=nest.summed[-1], offset=same_panel)
+
+
+@dataclass(frozen=True)
+class _Nest:
+    """The loops are `outer`, `blocks`, `sweep`, `summed`, some `unrolled` steps of the sum, and the tile."""
+
+    outer: list[LoopRV]
+    batch: list[LoopRV]
+    rows: list[LoopRV]
+    """Those of `outer` that choose matrices, and those that choose rows."""
+    blocks: list[LoopRV]
+    """Over the blocks of a long sum, if it has any."""
+    sweep: list[LoopRV]
+    """Over the tiles that use one panel in turn."""
+    summed: list[LoopRV]
+    unrolled: int
+
+    @property
+    def home(self) -> LoopRV:
+        """The innermost loop in whose body the sums are complete."""
+        return self.outer[-1] if self.blocks else (self.outer + self.sweep)[-1]
+
+
+def _tile(kernel: Kernel, handle: BlockRV, product: Product, plan: Blocking) -> _Nest:
+    sch = kernel.sch
+    loop_of = dict(zip(kernel.block(handle).axes, sch.get_loops(handle)))
+    batch, images, summed = ([loop_of[a] for a in axes] for axes in (product.batch, product.images, product.reduction))
+    across = loop_of[product.column]
+    *groups, across = sch.split(across, [None, product.group]) if product.group else [across]
+    panel, tile_columns = sch.split(across, [None, plan.tile.columns])
+    tiles, tile_rows, chunks = [], [], []
+    if product.row is not None:
+        tiles, tile_rows = ([loop] for loop in sch.split(loop_of[product.row], [None, plan.tile.rows]))
+        if plan.chunk:
+            chunks, tiles = ([loop] for loop in sch.split(tiles[0], [None, plan.chunk]))
+    if plan.order is Order.PANELS and not plan.chunk and plan.blocks == 1:
+        rows, sweep = [], images + tiles
+    else:
+        rows, sweep = images + chunks, tiles
+    outer = [*batch, *groups, panel, *rows] if plan.order is Order.PANELS else [*batch, *rows, *groups, panel]
+    blocks = _split_into_blocks(kernel, summed, plan.blocks)
+    unrolled = _split_off_steps(kernel, summed, plan.unroll)
+    sch.reorder(*outer, *blocks, *sweep, *summed, *unrolled, *tile_rows, tile_columns)
+    return _Nest(outer, batch, rows, blocks, sweep, summed, len(unrolled))
+
+
+def _split_into_blocks(kernel: Kernel, summed: list[LoopRV], count: int) -> list[LoopRV]:
+    """Takes a loop over about `count` equal blocks off the outermost reduce loop, which stays in `summed`."""
+    position, extent = next(((n, e) for n, loop in enumerate(summed) if (e := size(kernel.extent(loop))) > 1), (0, 1))
+    count = next((n for n in range(min(count, extent), 2 * count + 1) if extent % n == 0), count)
+    if count == 1:
+        return []
+    blocks, summed[position] = kernel.sch.split(summed[position], [None, -(-extent // count)])
+    return [blocks]
+
+
+def _split_off_steps(kernel: Kernel, summed: list[LoopRV], most: int) -> list[LoopRV]:
+    """Takes a loop to unroll off the innermost reduce loop."""
+    extent = static(kernel.extent(summed[-1]))
+    if extent is not None and extent <= 3 and len(summed) > 1:
+        return [summed.pop()]
+    steps = math.gcd(extent or 1, most)
+    if steps == 1:
+        return []
+    summed[-1], inner = kernel.sch.split(summed[-1], [None, steps])
+    return [inner]
+
+
+def _product(kernel: Kernel, handle: BlockRV) -> Product:
+    product = as_product(kernel.block(handle))
+    assert product is not None
+    return product
+
+
+def _pack_right(kernel: Kernel, handle: BlockRV, product: Product, plan: Blocking, constant: bool) -> BlockRV | None:
+    """A copy costs a pass over the operand, so one made in every call must be read often, or be needed."""
+    column = product.column.var
+    pays = constant or product.rows > plan.tile.rows or stride(product.right, column) != 1
+    if pays and can_pack(product.right, column):
+        return pack(kernel, handle, product.right, column, plan.tile.columns, product.reduction, product.group)
+    return None
 
 
 def _stage_left(kernel: Kernel, handle: BlockRV) -> BlockRV | None:
     """The left operand is read one element at a time, so any layout will do. Returns a stage that must be kept."""
-    found = contraction(kernel.block(handle))
-    assert found is not None
-    producer = next(filter(None, (kernel.producer(load.buffer, handle) for load in loads_in(found.left))), None)
-    if producer is None or any(load.buffer in kernel.outputs(producer) for load in loads_in(found.right)):
+    product = _product(kernel, handle)
+    producer = kernel.producer(product.left.buffer, handle)
+    if producer is None or product.left.buffer is product.right.buffer:
         return None
     kernel.take(producer)
-    if is_free(kernel.block(producer)) and _keeps_reduction_affine(kernel.block(producer), found):
-        kernel.sch.compute_inline(producer)
-        return None
+    stage = kernel.block(producer)
+    if is_free(stage):
+        source = substitute(block_loads(stage)[0], {a.var: i for a, i in zip(stage.axes, product.left.indices)})
+        if isinstance(source, Load) and all(stride(source, axis.var) is not None for axis in product.reduction):
+            kernel.sch.compute_inline(producer)
+            return None
+    elif volume(stage.axes[-1:]) < kernel.lanes(producer) // 2:
+        _keep_source_order(kernel, producer)
     return producer
 
 
-def _keeps_reduction_affine(producer: Block, found: Contraction) -> bool:
-    """Whether inlining would leave the inner loops free of divisions."""
-    (source,), (read,) = block_loads(producer), loads_in(found.left)[:1]
-    inlined = substitute(source, {axis.var: index for axis, index in zip(producer.axes, read.indices)})
-    return isinstance(inlined, Load) and all(stride(inlined, axis.var) is not None for axis in found.reduction)
+def _keep_source_order(kernel: Kernel, stage: BlockRV) -> None:
+    """Lays out a stage whose last axis is too short for a vector, such as an image's colours, as its source is."""
+    block = kernel.block(stage)
+    strides = [stride(load, axis.var) for load in block_loads(block)[:1] for axis in block.axes]
+    if 1 in strides[:-1]:
+        last = strides.index(1)
+
+        def reordered(*old: Expr) -> list[Expr]:
+            return [*old[:last], *old[last + 1 :], old[last]]
+
+        kernel.sch.transform_layout(stage, ("write", 0), reordered)
+        kernel.sch.transform_block_layout(stage, reordered)
 
 
 def _flatten_rows(kernel: Kernel, handle: BlockRV, epilogue: BlockRV) -> None:
     """Numbers an image's pixels as one axis, so that a tile may run over the end of a row of them."""
-    block = kernel.block(handle)
-    found, store = contraction(block), sole_store(block)
-    assert found is not None and store is not None
-    end = len(store.indices) - 1
-    start = end
-    while start and block.axes[start - 1] in found.rows and static(block.axes[start - 1].extent):
+    block, reader, product = kernel.block(handle), kernel.block(epilogue), _product(kernel, handle)
+    store = sole_store(block)
+    assert store is not None
+    start = end = len(store.indices) - 1
+    while start and block.axes[start - 1] in (product.row, *product.images) and static(block.axes[start - 1].extent):
         start -= 1
         if volume(block.axes[start:end]) >= 1024 and end - start > 1:
             break
     sizes = [size(axis.extent) for axis in block.axes[start:end]]
-    if sum(extent > 1 for extent in sizes) < 2 or any(index is not axis.var for index, axis in zip(store.indices, block.axes)):
+    if sum(extent > 1 for extent in sizes) < 2 or not same(store.indices, [a.var for a in block.axes[: end + 1]]):
         return
+    (read,) = (load for load in block_loads(reader) if load.buffer is store.buffer)
 
     def flat(*old: Expr) -> list[Expr]:
-        pixel = sum(old[start + axis] * math.prod(sizes[axis + 1 :]) for axis, n in enumerate(sizes) if n > 1)
-        return [*old[:start], pixel, *old[end:]]  # type: ignore[list-item]
-
-    reader = kernel.block(epilogue)
-    (read,) = (load for load in block_loads(reader) if load.buffer is store.buffer)
+        pixel = sum((old[start + n] * math.prod(sizes[n + 1 :]) for n in range(len(sizes)) if sizes[n] > 1), ZERO)
+        return [*old[:start], pixel, *old[end:]]
 
     def as_read(*old: Expr) -> list[Expr]:
         return flat(*(substitute(index, {axis.var: x for axis, x in zip(reader.axes, old)}) for index in read.indices))
@@ -165,38 +205,3 @@ def _flatten_rows(kernel: Kernel, handle: BlockRV, epilogue: BlockRV) -> None:
     kernel.sch.transform_layout(handle, ("write", 0), flat)
     kernel.sch.transform_block_layout(handle, flat)
     kernel.sch.transform_block_layout(epilogue, as_read)
-
-
-def _plan(kernel: Kernel, handle: BlockRV, found: Contraction, row: Axis | None, columns: int) -> _Plan:
-    target, block = kernel.target, kernel.block(handle)
-    rows, depth = size(row.extent) if row else 1, volume(found.reduction)
-    tile = register_tile(rows, columns, kernel.lanes(handle), target.vector_registers)
-    tiles, panels = -(-rows // tile.rows), -(-columns // tile.columns)
-    others = block.axes_of(AxisKind.SPATIAL)[:-1]
-    batch = volume(axis for axis in others if axis is not row)
-    left, right = (loads_in(operand)[0].buffer for operand in (found.left, found.right))
-    if volume(axis for axis in found.batch if axis in others) >= _ENOUGH_TASKS and static(product(a.extent for a in found.batch)) != 1:
-        return _Plan(tile, 0, False, True)
-    item = dt.itemsize(left.dtype)
-    if size(*right.shape) < size(*left.shape) // batch and tiles >= _ENOUGH_TASKS:
-        # A chunk's rows of the left operand and of the result stay in the second-level cache for all panels.
-        row_bytes = (size(*left.shape) // batch // rows + columns) * item
-        most = max(1, min(target.l2_bytes // 4 // (row_bytes * tile.rows), tiles * batch // (2 * _ENOUGH_TASKS)))
-        return _Plan(tile, even_tile(tiles, most), True, False)
-    pieces = min(tiles, -(-_ENOUGH_TASKS // (panels * batch)))
-    return _Plan(tile, -(-tiles // pieces) if pieces > 1 else 0, False, False)
-
-
-def _unroll_reduction(kernel: Kernel, summed: list[LoopRV]) -> list[LoopRV]:
-    """Splits a few steps off the innermost reduce loop, which stays last in `summed`."""
-    extent = static(kernel.extent(summed[-1]))
-    steps = next((steps for steps in UNROLL if extent and extent % steps == 0), 1)
-    if extent is not None and extent <= 3 and len(summed) > 1:
-        return [summed.pop()]
-    if steps == 1:
-        return []
-    summed[-1], inner = kernel.sch.split(summed[-1], [None, steps])
-    return [inner]
-
-
-UNROLL = (2,)

@@ -15,7 +15,19 @@ def can_pack(load: Load, column: Var) -> bool:
     return len(holders) == 1 and holders[0] is column and all(index.pure for index in load.indices)
 
 
-def pack(kernel: Kernel, handle: BlockRV, load: Load, column: Var, width: int, reduction: Sequence[Axis], group: int | None = None) -> BlockRV:
+def _dimension_of(load: Load, column: Var) -> int:
+    return next(axis for axis, index in enumerate(load.indices) if index is column)
+
+
+def pack(
+    kernel: Kernel,
+    handle: BlockRV,
+    load: Load,
+    column: Var,
+    width: int,
+    reduction: Sequence[Axis],
+    group: int | None = None,
+) -> BlockRV:
     """Stores the operand as [others][panel][reduction][width], and returns the block that fills it.
 
     That is the stage that computed it, if there is one, and else a copy. Panels do not straddle a `group` of columns.
@@ -23,24 +35,30 @@ def pack(kernel: Kernel, handle: BlockRV, load: Load, column: Var, width: int, r
     sch, index = kernel.sch, kernel.read_index(handle, load.buffer)
     packer = kernel.producer(load.buffer, handle) or sch.cache_read(handle, index, "global", [handle])
     kernel.take(packer)
-    (across,) = (axis for axis, each in enumerate(load.indices) if each is column)
+    across = _dimension_of(load, column)
     summed = [next((n for n, axis in enumerate(reduction) if axis.var in each.vars), -1) for each in load.indices]
     inner = sorted((axis for axis, n in enumerate(summed) if n >= 0), key=summed.__getitem__)
     outer = [axis for axis in range(len(load.indices)) if axis != across and axis not in inner]
 
     def panels(*old: Expr) -> list[Expr]:
         groups, within = ([old[across] // group], old[across] % group) if group else ([], old[across])
-        return [*(old[axis] for axis in outer), *groups, within // width, *(old[axis] for axis in inner), within % width]
+        return [
+            *(old[axis] for axis in outer),
+            *groups,
+            within // width,
+            *(old[axis] for axis in inner),
+            within % width,
+        ]
 
     sch.transform_layout(packer, ("write", 0), panels)
     return packer
 
 
-def fill_panels(kernel: Kernel, packer: BlockRV, column_axis: int, width: int, outer: int = 0) -> None:
+def fill_panels(kernel: Kernel, packer: BlockRV, load: Load, column: Var, width: int, outer: int = 0) -> None:
     """Has the packing block write one row of a panel at a time, in vector lanes. `outer` loops are not its own."""
     sch = kernel.sch
     loops = sch.get_loops(packer)[outer:]
-    panel, lane = sch.split(loops.pop(column_axis), [None, width])
+    panel, lane = sch.split(loops.pop(_dimension_of(load, column)), [None, width])
     sch.reorder(panel, *loops, lane)
     sch.vectorize(lane)
     if not outer and is_worth_threads(kernel, packer, cost=8):

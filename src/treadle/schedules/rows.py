@@ -3,10 +3,12 @@
 Every stage of one row runs before the next row starts, so that the row is read from memory once.
 """
 
+from collections.abc import Callable
+
 from treadle.analysis.structure import accumulation
 from treadle.ir.expr import ONE, static
 from treadle.ir.stmt import AxisKind, Block
-from treadle.schedule.trace import BlockRV
+from treadle.schedule.trace import BlockRV, LoopRV
 from treadle.schedules.elementwise import elementwise
 from treadle.schedules.kernel import Kernel, block_loads, is_injective, size, volume
 from treadle.schedules.steps import fused, is_worth_threads, run_on_threads
@@ -30,32 +32,34 @@ def shares_rows(kernel: Kernel, handle: BlockRV) -> bool:
 
 def rows(kernel: Kernel, last: BlockRV) -> None:
     sch, stages = kernel.sch, _stages(kernel, last)
-    reductions = [kernel.block(stage) for stage in stages if kernel.block(stage).init]
-    rank = min(_leading_spatial_axes(block) for block in (*reductions, kernel.block(last)))
-    reduced = _reduced(kernel, stages[:-1])
-    while rank and not all(_is_row_wise(kernel, stage, stages, rank) for stage in reduced):
-        rank -= 1
-    for stage in reversed(stages[:-1]):  # what is shared between rows is computed once, beforehand
-        if not _is_row_wise(kernel, stage, stages, rank):
+    rank = _row_rank(kernel, stages)
+    for stage in reversed(stages[:-1]):  # what rows share is computed once, beforehand
+        if not rank or not _is_row_wise(kernel, stage, stages, rank):
             stages.remove(stage)
-    rank = rank if volume(kernel.block(last).axes[:rank]) > 1 else 0
     threaded = any(is_worth_threads(kernel, stage, cost=16) for stage in stages)
-    if not rank:
-        stages = [last]
     row = fused(kernel, sch.get_loops(last)[:rank]) if rank else None
     for stage in reversed(stages[:-1]):
         kernel.take(stage)
         assert row is not None
         sch.compute_at(stage, row)
-    tiles = [tile for stage in stages if kernel.block(stage).init for tile in _reduce_in_lanes(kernel, stage, bool(rank))]
-    for stage in stages:
-        if stage not in dict(tiles) and is_injective(kernel.block(stage)):
-            elementwise(kernel, stage, outer=int(bool(rank)))
-    for block, vectorize in tiles:
-        if vectorize is not None:
-            (sch.vectorize if vectorize else sch.unroll)(sch.get_loops(block)[-1])
+    formulas = [stage for stage in stages if is_injective(kernel.block(stage))]
+    marks = [mark for stage in stages if kernel.block(stage).init for mark in _reduce_in_lanes(kernel, stage)]
+    for stage in formulas:
+        elementwise(kernel, stage, outer=int(row is not None))
+    for mark, loop in marks:
+        mark(loop)
     if threaded:
         run_on_threads(kernel, row)
+
+
+def _row_rank(kernel: Kernel, stages: list[BlockRV]) -> int:
+    """How many leading axes of the last stage pick out a row, from which all of that row's reductions follow."""
+    blocks = [kernel.block(stage) for stage in stages]
+    rank = min(_leading_spatial_axes(block) for block in blocks if block.init or block is blocks[-1])
+    reduced = _reduced(kernel, stages[:-1])
+    while rank and not all(_is_row_wise(kernel, stage, stages, rank) for stage in reduced):
+        rank -= 1
+    return rank if volume(blocks[-1].axes[:rank]) > 1 else 0
 
 
 def _reduced(kernel: Kernel, stages: list[BlockRV]) -> list[BlockRV]:
@@ -84,22 +88,22 @@ def _is_row_wise(kernel: Kernel, stage: BlockRV, stages: list[BlockRV], rank: in
     return True
 
 
-def _reduce_in_lanes(kernel: Kernel, handle: BlockRV, in_row: bool) -> list[tuple[BlockRV, bool | None]]:
-    """Gives each lane of a few vectors its own partial result. Returns each block, with whether its last loop is lanes."""
+def _reduce_in_lanes(kernel: Kernel, handle: BlockRV) -> list[tuple[Callable[[LoopRV], None], LoopRV]]:
+    """Gives each lane of a few vectors its own partial result. Returns loops to mark once nothing moves any more."""
     sch, block, lanes = kernel.sch, kernel.block(handle), kernel.lanes(handle)
-    loops = sch.get_loops(handle)
     summed = {var for axis in block.axes_of(AxisKind.REDUCE) for var in axis.value.vars}
-    inner = [loop for loop in loops if loop.var in summed]
+    inner = [loop for loop in sch.get_loops(handle) if loop.var in summed]
     if not inner:
-        return [(handle, None)]
+        return []
     length = size(kernel.extent(inner[-1]))
     if length < 2 * lanes or not accumulation(block):
-        return [(sch.decompose_reduction(handle, inner[0]), None), (handle, None)]
+        sch.decompose_reduction(handle, inner[0])
+        return []
     known = static(kernel.extent(inner[-1])) is not None
-    width = next(lanes * n for n in (_MOST_ACCUMULATORS, 2, 1) if n == 1 or (known and length >= 4 * lanes * n))
-    inner[-1], lane = sch.split(inner[-1], [None, width])
+    vectors = next((n for n in (_MOST_ACCUMULATORS, 2) if known and length >= 4 * lanes * n), 1)
+    _, lane = sch.split(inner[-1], [None, vectors * lanes])
     partial = sch.rfactor(lane, factor_axis=-1)
-    first = sch.get_loops(partial)[-len(inner) - 1]
-    cleared = sch.decompose_reduction(partial, first)
-    started = sch.decompose_reduction(handle, lane)
-    return [(cleared, True), (partial, True), (started, None), (handle, False)]
+    *around, partial_lane = sch.get_loops(partial)
+    cleared = sch.decompose_reduction(partial, around[-len(inner)])
+    sch.decompose_reduction(handle, lane)
+    return [(sch.vectorize, sch.get_loops(cleared)[-1]), (sch.vectorize, partial_lane), (sch.unroll, lane)]

@@ -48,10 +48,9 @@ def _reads_each_once(kernel: Kernel, consumer: BlockRV, producer: BlockRV) -> bo
     return len(read) == len(axes) and set(read) == set(axes) and read[-1:] == axes[-1:]
 
 
-def unroll_tile(kernel: Kernel, handle: BlockRV, inside: LoopRV, vectorize: bool = True) -> None:
-    """Writes out a block's loops below `inside`, with the innermost in vector lanes."""
+def unroll_tile(kernel: Kernel, handle: BlockRV, count: int) -> None:
+    """Writes out the innermost `count` loops around a block, with the last in vector lanes."""
     loops = kernel.sch.get_loops(handle)
-    tile = loops[[loop.var for loop in loops].index(inside.var) + 1 :] if inside else loops
-    for loop in tile:
+    for loop in loops[len(loops) - count :]:
         if static(kernel.extent(loop)) is not None:
-            (kernel.sch.vectorize if vectorize and loop is tile[-1] else kernel.sch.unroll)(loop)
+            (kernel.sch.vectorize if loop is loops[-1] else kernel.sch.unroll)(loop)

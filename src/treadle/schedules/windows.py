@@ -9,10 +9,10 @@ from treadle.ir.expr import ONE, Load, Select, static
 from treadle.ir.stmt import AxisKind
 from treadle.ir.visit import subexpressions
 from treadle.schedule.trace import BlockRV
+from treadle.schedules.blocking import even_part
 from treadle.schedules.kernel import Kernel, block_loads, size, stride, volume
 from treadle.schedules.packing import can_pack, fill_panels, pack
 from treadle.schedules.steps import epilogue_of, fused, is_worth_threads, run_on_threads, unroll_tile
-from treadle.schedules.tiles import even_tile
 
 _UNROLLED_TAPS = 9
 
@@ -25,7 +25,9 @@ def is_window(kernel: Kernel, handle: BlockRV) -> bool:
     if not (block.init and spatial and loads and accumulation(block)):
         return False
     largest = max(loads, key=lambda load: len(load.vars))
-    along_rows = bool(summed) and stride(largest, summed[-1].var) == 1 and size(summed[-1].extent) >= kernel.lanes(handle)
+    along_rows = (
+        bool(summed) and stride(largest, summed[-1].var) == 1 and size(summed[-1].extent) >= kernel.lanes(handle)
+    )
     return not along_rows and (stride(largest, spatial[-1].var) == 1 or volume(summed) <= 64)
 
 
@@ -42,13 +44,15 @@ def window(kernel: Kernel, handle: BlockRV) -> None:
     *others, across = (axis for axis in block.axes_of(AxisKind.SPATIAL) if axis.extent is not ONE)
     summed_axes = block.axes_of(AxisKind.REDUCE)
     sliding = bool(others) and any(
-        others[-1].var in index.vars and summed_axes[-1].var in index.vars for load in block_loads(block) for index in load.indices
+        others[-1].var in index.vars and summed_axes[-1].var in index.vars
+        for load in block_loads(block)
+        for index in load.indices
     )
     taps = size(summed_axes[-1].extent)
     if sliding:
-        pixels, width = even_tile(size(others[-1].extent), max(2, min(registers - 2 * taps - 2, 14))), lanes
+        pixels, width = even_part(size(others[-1].extent), max(2, min(registers - 2 * taps - 2, 14))), lanes
     else:
-        pixels, width = 1, lanes * even_tile(-(-size(across.extent) // lanes), 8)
+        pixels, width = 1, lanes * even_part(-(-size(across.extent) // lanes), 8)
     width = min(width, static(across.extent) or width)
     threaded = is_worth_threads(kernel, handle, cost=2)
 
@@ -70,15 +74,14 @@ def window(kernel: Kernel, handle: BlockRV) -> None:
     sch.reorder(*outer, *inner, *summed, *tile, lane)
     sch.reverse_compute_at(epilogue, (outer + inner)[-1])
     task = fused(kernel, outer)
-    home = [task, *inner][-1]
     init = sch.decompose_reduction(handle, (summed + tile)[0])
 
     if packer is not None and weights is not None:
-        fill_panels(kernel, packer, next(n for n, index in enumerate(weights.indices) if index is across.var), width)
-    unroll_tile(kernel, init, home)
-    unroll_tile(kernel, epilogue, home)
-    rolled = [home] if volume(summed_axes) <= _UNROLLED_TAPS else [home, *summed] if taps <= _UNROLLED_TAPS else [last_tap]
-    unroll_tile(kernel, handle, rolled[-1])
+        fill_panels(kernel, packer, weights, across.var, width)
+    for each in (init, epilogue):
+        unroll_tile(kernel, each, len(sch.get_loops(each)) - 1 - len(inner))
+    short = [volume(summed_axes) <= _UNROLLED_TAPS] * len(summed) + [taps <= _UNROLLED_TAPS]
+    unroll_tile(kernel, handle, sum(short) + sliding + 1)
     if threaded:
         run_on_threads(kernel, task)
 

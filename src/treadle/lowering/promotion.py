@@ -1,0 +1,67 @@
+"""Holding in registers a tile of a large buffer that a loop keeps adding to."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from treadle.analysis.structure import store_accumulation
+from treadle.arith.analyzer import Analyzer
+from treadle.arith.inverse import left_inverse
+from treadle.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, conjunction, product, static
+from treadle.ir.stmt import Allocate, Body, For, If, LoopKind, Stmt, Store
+from treadle.ir.visit import bottom_up, map_bodies, with_fresh_definitions
+
+_MOST_ELEMENTS = 512
+"""As many as the largest register file holds."""
+
+
+def promote_accumulators(body: Body) -> Body:
+    """The tile is copied to a small buffer before the loop and back after it. Back ends keep that in registers."""
+    return tuple(new for stmt in body for new in _promote(stmt) or (map_bodies(stmt, promote_accumulators),))
+
+
+def _promote(stmt: Stmt) -> Body:
+    loops: list[For] = []
+    inner = stmt
+    while isinstance(inner, For) and len(inner.body) == 1:
+        loops.append(inner)
+        inner = inner.body[0]
+    if not (loops and isinstance(inner, Store) and store_accumulation(inner)):
+        return ()
+    element = Load(inner.buffer, inner.indices)
+    tile = [loop for loop in loops if loop.var in element.vars]
+    if loops[0].kind is not LoopKind.SERIAL or loops[0] in tile or not all(map(_is_written_out, tile)):
+        return ()
+    shape, variables = tuple(loop.extent for loop in tile), [loop.var for loop in tile]
+    count, whole = static(product(shape)) or 0, static(product(inner.buffer.shape))
+    if count > _MOST_ELEMENTS or (all(index.vars <= set(variables) for index in inner.indices) and whole is not None):
+        return ()
+    analyzer = Analyzer().within(*((loop.var, ZERO, loop.extent) for loop in tile))
+    ranges = [x for loop in loops for x in (loop.start, loop.extent)]
+    if not all(x.pure for x in (*inner.indices, *ranges)) or any(x.vars & {loop.var for loop in loops} for x in ranges):
+        return ()
+    if left_inverse(analyzer, inner.indices, variables, inner.indices) is None:
+        return ()
+    held = Load(Buffer(f"{inner.buffer.name}_tile", shape, inner.buffer.dtype, "local"), variables)
+    step = Store(held.buffer, held.indices, bottom_up(lambda expr: held if expr is element else expr)(inner.value))
+    body = (Allocate(held.buffer), *_copy(tile, held, element), *_nest(loops, step), *_copy(tile, element, held))
+    # The element was checked, or proved, to be in bounds only if the loops run at all.
+    runs = Analyzer().simplify(conjunction(loop.extent > 0 for loop in loops))
+    return body if runs is TRUE else (If(runs, body),)
+
+
+def _is_written_out(loop: For) -> bool:
+    return (
+        loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and loop.start is ZERO and isinstance(loop.extent, Const)
+    )
+
+
+def _nest(loops: list[For], store: Store) -> Body:
+    body: Body = (store,)
+    for loop in reversed(loops):
+        body = (replace(loop, body=body),)
+    return body
+
+
+def _copy(tile: list[For], target: Load, source: Expr) -> Body:
+    return with_fresh_definitions(_nest(tile, Store(target.buffer, target.indices, source)))

@@ -1,0 +1,103 @@
+"""The sizes of a matrix product's tiles and blocks, from its shape and from the target's registers and caches."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from treadle import dtype as dt
+from treadle.schedules.kernel import size, stride, volume
+from treadle.schedules.product import Product
+from treadle.target import Target
+
+_LATENCY = 4
+"""Cycles from one multiply-add to the next on the same register. Two start in each cycle, and so do two loads."""
+
+_ENOUGH_TASKS = 8
+"""Fewer tasks than this share out badly among threads."""
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+
+
+class Order(Enum):
+    """What the threads share out."""
+
+    BATCH = auto()  # whole matrices
+    ROWS = auto()  # chunks of rows, each of which meets every panel: for a right operand smaller than the left
+    PANELS = auto()  # panels of the right operand, each of which meets every row
+
+
+@dataclass(frozen=True)
+class Blocking:
+    tile: Tile
+    order: Order
+    chunk: int
+    """How many tiles of rows make a chunk; 0 if the rows are not split."""
+    blocks: int
+    """Into how many parts the sum is cut, so that a panel's part stays in the second-level cache."""
+    unroll: int
+    prefetch: bool
+    """Whether the next panel should be fetched from memory while this one is in use."""
+
+
+def plan_blocking(product: Product, lanes: int, target: Target) -> Blocking:
+    rows = size(product.row.extent) if product.row else 1
+    columns, item = product.group or size(product.column.extent), dt.itemsize(product.right.dtype)
+    tile = register_tile(rows, columns, lanes, target.vector_registers, _most_rows(product))
+    tiles, panels = -(-rows // tile.rows), -(-size(product.column.extent) // tile.columns)
+    batch, images = volume(product.batch), volume(product.images)
+    left_bytes, right_bytes = (size(*load.buffer.shape) * item for load in (product.left, product.right))
+    panel_bytes, cache = volume(product.reduction) * tile.columns * item, target.l2_bytes
+    blocks = -(-panel_bytes * 3 // cache) if panel_bytes * 5 > cache * 3 and tiles > 1 else 1
+    # With 16 registers a tile leaves few spare, and LLVM spills as it overlaps unrolled steps.
+    unroll = 4 if target.vector_registers > 16 else 1
+    if batch >= _ENOUGH_TASKS:
+        return Blocking(tile, Order.BATCH, 0, blocks, unroll, prefetch=tiles * images > 1)
+    if right_bytes < left_bytes and tiles * images >= _ENOUGH_TASKS:
+        # A chunk's rows of the left operand and of the result stay in the cache for all the panels. If the right
+        # operand does not stay there too, the chunk must be large enough to pay for fetching it.
+        tile_bytes = tile.rows * (left_bytes // (batch * images * rows) + size(product.column.extent) * item)
+        resident = right_bytes * 2 <= cache
+        most = min(max(cache // 4 // tile_bytes, 1 if resident else 16), tiles * images * batch // _ENOUGH_TASKS // 2)
+        return Blocking(tile, Order.ROWS, even_part(tiles, max(most, 1)), blocks, unroll, prefetch=not resident)
+    pieces = min(tiles, -(-_ENOUGH_TASKS // max(panels * batch, 1)))
+    chunk = -(-tiles // pieces) if pieces > 1 else 0
+    return Blocking(tile, Order.PANELS, chunk, blocks, unroll, prefetch=tiles * images > 1)
+
+
+def _most_rows(product: Product) -> int:
+    """Rows a multiple of 4,096 bytes apart share a set of the first-level cache, which may have only 8 ways."""
+    apart = stride(product.left, product.row.var) if product.row else None
+    return 6 if apart and apart * dt.itemsize(product.left.dtype) % 4096 == 0 else 8
+
+
+def register_tile(rows: int, columns: int, lanes: int, registers: int, most_rows: int) -> Tile:
+    """The tile that takes the fewest cycles over the whole matrix, its remainders included."""
+    vectors = -(-columns // lanes)
+
+    def cycles(r: int, v: int) -> float:
+        # Loads are charged a little even where they overlap, which favours the squarer of two full tiles.
+        return max(r * v / 2, (r + v) / 2, _LATENCY) + (r + 2 * v) / 16 + 0.25 if r and v else 0
+
+    def total(tile: tuple[int, int]) -> float:
+        r, v = tile
+        heights, widths = ((r, rows // r), (rows % r, 1)), ((v, vectors // v), (vectors % v, 1))
+        return sum(cycles(height, width) * m * n for height, m in heights for width, n in widths)
+
+    # Beside the sums, registers hold each vector of the right operand and a broadcast of the left, and one is spare.
+    fitting = [
+        (r, v)
+        for r in range(1, min(max(rows, 1), most_rows) + 1)
+        for v in range(1, min(max(vectors, 1), 4 if rows > 2 else 8) + 1)
+        if r * v + (v if r > 1 else 1) + 2 <= registers
+    ]
+    r, v = min(fitting, key=total, default=(1, 1))
+    return Tile(r, min(v * lanes, max(columns, 1)))
+
+
+def even_part(extent: int, most: int) -> int:
+    """The smallest part of at most `most` that covers `extent` in the fewest steps."""
+    steps = -(-max(extent, 1) // most)
+    return -(-max(extent, 1) // steps)

@@ -71,8 +71,13 @@ class Analyzer:
         self._known: dict[Expr, Linear] = {}
         self._linears: dict[Expr, Linear] = {}
         self._atom_bounds: dict[Expr, Interval] = {}
+        self._proved: dict[Linear, bool] = {}
         self._simplified: dict[Expr, Expr] = {}
         self._assumed: dict[Expr, Analyzer] = {}
+        self._narrowed: dict[tuple, Analyzer] = {}
+        # An expression with none of the `_newer` variables is left to `_outer`, which may have worked it out already.
+        self._outer: Analyzer | None = None
+        self._newer: frozenset[Var] = frozenset()
         self._steps = 0
 
     def _child(self) -> Analyzer:
@@ -83,6 +88,11 @@ class Analyzer:
 
     def within(self, *ranges: tuple[Var, Expr, Expr]) -> Analyzer:
         """Knows, for each (variable, start, extent), that the variable is in [start, start + extent)."""
+        if ranges not in self._narrowed:
+            self._narrowed[ranges] = self._within(ranges)
+        return self._narrowed[ranges]
+
+    def _within(self, ranges: tuple[tuple[Var, Expr, Expr], ...]) -> Analyzer:
         child = self._child()
         for var, start, extent in ranges:
             if isinstance(start, Const) and isinstance(extent, Const):
@@ -98,6 +108,8 @@ class Analyzer:
             child._intervals[var] = child._interval(first)[0], child._interval(last)[1]
             if first == last:
                 child._known[var] = first
+        if all(isinstance(extent, Const) for _, _, extent in ranges):  # other extents tell of their own variables too
+            child._outer, child._newer = self, frozenset(var for var, _, _ in ranges)
         return child
 
     def assuming(self, condition: Expr) -> Analyzer:
@@ -145,7 +157,7 @@ class Analyzer:
                 if not any(var in atom.vars for atom in rest.terms):
                     self._known[var] = rest * -fact.terms[var]
                     break
-        self._linears, self._atom_bounds = {}, {}
+        self._linears, self._atom_bounds, self._proved = {}, {}, {}
 
     def atom(self, atom: Expr) -> Linear:
         """An atom as a sum: its value if that is known, and otherwise itself."""
@@ -158,7 +170,8 @@ class Analyzer:
         """The normal form of an index expression."""
         result = self._linears.get(expr)
         if result is None:
-            result = self._linears[expr] = self._normalize(expr)
+            outer = self._outer if self._newer.isdisjoint(expr.vars) else None
+            result = self._linears[expr] = outer.linear(expr) if outer else self._normalize(expr)
         return result
 
     def _normalize(self, expr: Expr) -> Linear:
@@ -166,11 +179,13 @@ class Analyzer:
             return constant(expr.value)
         if isinstance(expr, Var):
             return self.atom(expr)
+        if isinstance(expr, Binary) and expr.op in ("+", "-", "*"):
+            x, y = self.linear(expr.a), self.linear(expr.b)
+            if expr.op == "*":
+                return x * y
+            total = x.plus(y, 1 if expr.op == "+" else -1)
+            return recombine(self, total) if x.terms and y.terms else total
         match expr:
-            case Binary("+" | "-" as op, a, b):
-                return recombine(self, self.linear(a).plus(self.linear(b), 1 if op == "+" else -1))
-            case Binary("*", a, b):
-                return self.linear(a) * self.linear(b)
             case Call("neg", (a,)):
                 return -self.linear(a)
             case Binary("//" | "%" as op, a, b) if expr.pure:
@@ -209,6 +224,8 @@ class Analyzer:
     def _bounds_of(self, atom: Expr) -> Interval:
         result = self._atom_bounds.get(atom)
         if result is None:
+            if self._outer and self._newer.isdisjoint(atom.vars):
+                return self._atom_bounds.setdefault(atom, self._outer._bounds_of(atom))
             low, high = self._intervals.get(atom, _UNBOUNDED)
             self._atom_bounds[atom] = low, high  # a fact about this atom may be consulted for its operands
             least, most = self._derive_bounds(atom)
@@ -245,11 +262,17 @@ class Analyzer:
 
     def nonnegative(self, x: Linear) -> bool:
         """Whether `x >= 0` can be proved."""
-        outer, self._steps = self._steps, _PROOF_STEPS
-        try:
-            return self._search(x, _PROOF_DEPTH, self._facts)
-        finally:
+        low, high = self._interval(x)
+        if low >= 0 or high < 0:
+            return low >= 0
+        if self._outer and all(self._newer.isdisjoint(atom.vars) for atom in x.terms):
+            return self._outer.nonnegative(x)
+        proved = self._proved.get(x)
+        if proved is None:
+            outer, self._steps = self._steps, _PROOF_STEPS
+            proved = self._proved[x] = self._search(x, _PROOF_DEPTH, self._facts)
             self._steps = outer
+        return proved
 
     def _search(self, x: Linear, depth: int, facts: tuple[Linear, ...]) -> bool:
         x = x.reduced()
@@ -259,6 +282,8 @@ class Analyzer:
         self._steps -= 1
         if high < 0 or depth == 0 or self._steps < 0:
             return False
+        if any(x.terms == fact.terms and x.constant >= fact.constant for fact in facts):
+            return True
         if (settled := self._without_free_variables(x, facts)) is not x:
             return self._search(settled, depth, facts)
         for index, fact in enumerate(facts):
@@ -271,21 +296,23 @@ class Analyzer:
 
     def _without_free_variables(self, x: Linear, facts: tuple[Linear, ...]) -> Linear:
         """Puts at its worst each variable that nothing else mentions. That loses nothing, and may allow rounding."""
+        if all(atom.operands for atom in x.terms):
+            return x
         tied = {var for atom in x.terms if not isinstance(atom, Var) for var in atom.vars}
         tied.update(var for fact in facts for atom in fact.terms for var in atom.vars)
         if self._symbolic:
-            tied.update(self._symbolic, (v for ends in self._symbolic.values() for end in ends for a in end.terms for v in a.vars))
+            tied.update(
+                self._symbolic,
+                (v for ends in self._symbolic.values() for end in ends for a in end.terms for v in a.vars),
+            )
         free, rest = x.partition(lambda atom, _: isinstance(atom, Var) and atom not in tied)
         worst = self._interval(free)[0]
         return rest + int(worst) if free.terms and math.isfinite(worst) else x
 
     def _eliminations(self, x: Linear) -> Iterator[list[Linear]]:
         """Sets of goals, each of which implies `x >= 0` and has one atom fewer."""
-        for atom in sorted(x.terms, key=order, reverse=True):
-            coefficient = x.terms[atom]
-            if isinstance(atom, Var) and atom not in self._symbolic:
-                continue
-            rest = x.without(atom)
+        for atom in sorted([a for a in x.terms if a.operands or a in self._symbolic], key=order, reverse=True):
+            coefficient, rest = x.terms[atom], x.without(atom)
             match atom:
                 case Binary("min" | "max" as op, a, b) if atom.pure:
                     goals = [rest.plus(self.linear(operand), coefficient) for operand in (a, b)]
@@ -334,7 +361,11 @@ class Analyzer:
         """An expression with the same value, whose indices are in normal form and whose settled conditions are gone."""
         result = self._simplified.get(expr)
         if result is None:
-            if expr.pure and expr.dtype == dt.INDEX:
+            if isinstance(expr, Const):
+                return expr
+            if self._outer and self._newer.isdisjoint(expr.vars):
+                result = self._outer.simplify(expr)
+            elif expr.pure and expr.dtype == dt.INDEX:
                 result = self.linear(expr).expr()
             elif _compares_indices(expr):
                 result = self._simplify_comparison(expr)
@@ -382,7 +413,7 @@ def at_least_zero(x: Linear) -> Expr:
 
 def simplify(expr: Expr) -> Expr:
     """Simplifies with nothing known but that sizes are not negative."""
-    return expr if isinstance(expr, Const | Var) else Analyzer().simplify(expr)
+    return expr if not expr.operands else Analyzer().simplify(expr)
 
 
 def equal(a: Expr | int, b: Expr | int) -> bool:

@@ -122,8 +122,10 @@ def recombine(analyzer: Analyzer, x: Linear) -> Linear:
     for atom, scale in x.terms.items():
         if not (isinstance(atom, Binary) and atom.op == "%" and atom.pure):
             continue
+        if not any(other is not atom and other.operands and other.vars & atom.vars for other in x.terms):
+            continue
         whole, divisor = analyzer.linear(atom.a), analyzer.linear(atom.b)
-        if len(x.terms) == 1 or not analyzer.nonnegative(divisor - 1):
+        if not analyzer.nonnegative(divisor - 1):
             continue
         quotient = divide(analyzer, "//", whole, divisor)
         upper = quotient * divisor * scale

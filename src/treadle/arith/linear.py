@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 from treadle.ir.expr import ZERO, Binary, Call, Const, Element, Expr, Var
 
@@ -38,6 +39,8 @@ class Linear:
         if isinstance(other, int):
             terms = {atom: coefficient * other for atom, coefficient in self.terms.items()} if other else {}
             return Linear(terms, self.constant * other)
+        if not (self.terms and other.terms):
+            return self * other.constant if self.terms else other * self.constant
         result = self * other.constant + Linear(other.terms) * self.constant
         for a, m in self.terms.items():
             for b, n in other.terms.items():
@@ -67,7 +70,9 @@ class Linear:
         return Linear(yes), Linear(no, self.constant)
 
     def without(self, atom: Expr) -> Linear:
-        return self.partition(lambda other, _: other is atom)[1]
+        terms = dict(self.terms)
+        terms.pop(atom, None)
+        return Linear(terms, self.constant)
 
     def divided(self, divisor: int) -> Linear:
         """The floor of the quotient, where `divisor` divides every coefficient."""
@@ -105,6 +110,7 @@ def term(atom: Expr) -> Linear:
     return Linear({atom: 1})
 
 
+@lru_cache(maxsize=1024)
 def order(expr: Expr) -> tuple:
     """A key that orders expressions the same way in every process."""
     if isinstance(expr, Var):

@@ -47,13 +47,14 @@ EFFECTS = frozenset({"call_extern", "call_kernel", "prefetch"})
 """Calls that are made for what they do, and may not be merged, moved or dropped like a value."""
 
 _interned: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
+_NUMBERS = (int, float, np.generic)
 _serials = itertools.count()
 _NO_VARS: frozenset[Var] = frozenset()
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Any], Expr]:
     def apply(self: Expr, other: Any) -> Expr:
-        if not isinstance(other, Expr | int | float | np.generic):
+        if not isinstance(other, Expr) and not isinstance(other, _NUMBERS):
             return NotImplemented
         return binary(op, other, self) if reflected else binary(op, self, other)
 
@@ -73,6 +74,9 @@ class Expr:
 
     @classmethod
     def _intern(cls, key: tuple, dtype: str, operands: tuple[Expr, ...], pure: bool, **fields: Any) -> Any:
+        node = _interned.get(key)
+        if node is not None:
+            return node
         node = object.__new__(cls)
         variables = _NO_VARS
         for operand in operands:
@@ -390,7 +394,8 @@ _ON_BOOLS = {"&": "and", "*": "and", "min": "and", "|": "or", "+": "or", "max": 
 
 
 def binary(op: str, a: Any, b: Any) -> Expr:
-    a, b = _unify(a, b)
+    if not (isinstance(a, Expr) and isinstance(b, Expr) and a.dtype == b.dtype):
+        a, b = _unify(a, b)
     dtype = a.dtype
     if dtype in dt.FLOATS:
         if op in ("//", "%"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -45,12 +46,12 @@ def subexpressions(*roots: Expr) -> list[Expr]:
 
 def same(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """Whether two sequences hold the very same objects."""
-    return len(a) == len(b) and all(x is y for x, y in zip(a, b))
+    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 def map_operands(expr: Expr, rewrite: Rewrite) -> Expr:
-    operands = [rewrite(operand) for operand in expr.operands]
-    return expr if same(operands, expr.operands) else expr.with_operands(operands)
+    operands = list(map(rewrite, expr.operands))
+    return expr if all(map(operator.is_, operands, expr.operands)) else expr.with_operands(operands)
 
 
 def bottom_up(rule: Rewrite) -> Rewrite:
@@ -97,10 +98,12 @@ def bodies(stmt: Stmt) -> tuple[Body, ...]:
 
 def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement, each before those inside it."""
-    for stmt in body:
+    pending = list(body)[::-1]
+    while pending:
+        stmt = pending.pop()
         yield stmt
-        for inner in bodies(stmt):
-            yield from walk(inner)
+        for inner in reversed(bodies(stmt)):
+            pending += inner[::-1]
 
 
 def blocks_in(body: Iterable[Stmt]) -> list[Block]:
@@ -108,11 +111,13 @@ def blocks_in(body: Iterable[Stmt]) -> list[Block]:
 
 
 def updated(node: Node, **fields: Any) -> Node:
-    """`dataclasses.replace`, but the node itself if it already has these fields."""
+    """A quicker `dataclasses.replace`, which gives the node itself if it already has these fields."""
     for name, new in fields.items():
         old = getattr(node, name)
         if old is not new and not (isinstance(old, tuple) and isinstance(new, tuple) and same(old, new)):
-            return replace(node, **fields)  # type: ignore[type-var]
+            copy, state = object.__new__(type(node)), vars(node)
+            vars(copy).update({name: state[name] for name in node.__match_args__}, **fields)  # type: ignore[attr-defined]
+            return copy
     return node
 
 
@@ -131,25 +136,23 @@ def map_statements(body: Body, rule: Callable[[Stmt], Stmt | Body]) -> Body:
     """Applies `rule` to every statement after those inside it. It returns a statement, or a tuple of any number."""
     result: list[Stmt] = []
     for stmt in body:
-        new = rule(map_bodies(stmt, lambda inner: map_statements(inner, rule)))
-        result.extend(new if isinstance(new, tuple) else (new,))
+        new = rule(map_bodies(stmt, lambda inner: inner and map_statements(inner, rule)))
+        result += new if isinstance(new, tuple) else (new,)
     return body if same(body, result) else tuple(result)
+
+
+def _map_region(region: Region, rewrite: Rewrite) -> Region:
+    return updated(region, starts=tuple(map(rewrite, region.starts)), extents=tuple(map(rewrite, region.extents)))
 
 
 def map_own_expressions(stmt: Stmt, rewrite: Rewrite) -> Stmt:
     """Rewrites the expressions of a statement, but not those of the statements inside it, nor buffers' shapes."""
-
-    def each(exprs: tuple[Expr, ...]) -> tuple[Expr, ...]:
-        return tuple(map(rewrite, exprs))
-
-    def region(old: Region) -> Region:
-        return updated(old, starts=each(old.starts), extents=each(old.extents))
-
     match stmt:
-        case Store():
-            return updated(stmt, indices=each(stmt.indices), value=rewrite(stmt.value))
         case For():
-            return updated(stmt, start=rewrite(stmt.start), extent=rewrite(stmt.extent))
+            start, extent = rewrite(stmt.start), rewrite(stmt.extent)
+            return stmt if start is stmt.start and extent is stmt.extent else updated(stmt, start=start, extent=extent)
+        case Store():
+            return updated(stmt, indices=tuple(map(rewrite, stmt.indices)), value=rewrite(stmt.value))
         case Block():
             axes = (
                 updated(a, value=rewrite(a.value), start=rewrite(a.start), extent=rewrite(a.extent)) for a in stmt.axes
@@ -158,16 +161,16 @@ def map_own_expressions(stmt: Stmt, rewrite: Rewrite) -> Stmt:
                 stmt,
                 axes=tuple(axes),
                 predicate=rewrite(stmt.predicate),
-                matches=tuple(updated(match, source=region(match.source)) for match in stmt.matches),
-                declared_reads=stmt.declared_reads and tuple(map(region, stmt.declared_reads)),
-                declared_writes=stmt.declared_writes and tuple(map(region, stmt.declared_writes)),
+                matches=tuple(updated(m, source=_map_region(m.source, rewrite)) for m in stmt.matches),
+                declared_reads=stmt.declared_reads and tuple(_map_region(r, rewrite) for r in stmt.declared_reads),
+                declared_writes=stmt.declared_writes and tuple(_map_region(r, rewrite) for r in stmt.declared_writes),
             )
         case Let() | Evaluate():
             return updated(stmt, value=rewrite(stmt.value))
         case If() | While():
             return updated(stmt, condition=rewrite(stmt.condition))
         case Assert():
-            return updated(stmt, condition=rewrite(stmt.condition), values=each(stmt.values))
+            return updated(stmt, condition=rewrite(stmt.condition), values=tuple(map(rewrite, stmt.values)))
         case Allocate() if stmt.offset is not None:
             return updated(stmt, offset=rewrite(stmt.offset))
     return stmt
@@ -175,6 +178,10 @@ def map_own_expressions(stmt: Stmt, rewrite: Rewrite) -> Stmt:
 
 def own_expressions(stmt: Stmt) -> list[Expr]:
     """The expressions that `map_own_expressions` rewrites."""
+    if isinstance(stmt, For):
+        return [stmt.start, stmt.extent]
+    if isinstance(stmt, Store):
+        return [*stmt.indices, stmt.value]
     found: list[Expr] = []
 
     def note(expr: Expr) -> Expr:

@@ -9,8 +9,7 @@ from treadle.ir.stmt import Assert, Body, For, If, Let, Stmt, Store, While
 from treadle.ir.visit import own_expressions, updated
 
 
-def check_bounds(body: Body, analyzer: Analyzer | None = None) -> Body:
-    analyzer = analyzer or Analyzer()
+def check_bounds(body: Body, analyzer: Analyzer) -> Body:
     result: list[Stmt] = []
     for stmt in body:
         exprs = own_expressions(stmt) + ([Load(stmt.buffer, stmt.indices)] if isinstance(stmt, Store) else [])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from treadle.arith.analyzer import Analyzer
 from treadle.ir.stmt import PrimFunc
 from treadle.lowering.approximations import approximate_functions
 from treadle.lowering.blocks import remove_blocks
@@ -20,9 +21,10 @@ def lower(func: PrimFunc) -> PrimFunc:
     """
     plan = plan_compaction(func)  # on the very blocks that were verified, so that it finds the same proofs
     body = remove_blocks(func.body)
-    body = check_bounds(body)  # before compaction, which trusts the indices and forgets the shapes
+    analyzer = Analyzer()
+    body = check_bounds(body, analyzer)  # before compaction, which trusts the indices and forgets the shapes
     body = compact_buffers(body, plan)
-    body = version_loops(body)
+    body = version_loops(body, analyzer)
     body = promote_accumulators(body)
     body = widen_half_precision(body)
     body = approximate_functions(body)

@@ -18,8 +18,7 @@ _MOST_COPIES = 20
 """For each loop nest. The copies for the commonest cases are made first."""
 
 
-def version_loops(body: Body) -> Body:
-    analyzer = Analyzer()
+def version_loops(body: Body, analyzer: Analyzer) -> Body:
     return tuple(_Versioner().descend(stmt, analyzer) for stmt in simplify_body(body, analyzer))
 
 

@@ -1,11 +1,12 @@
 """Giving each buffer its place: small ones on the stack, the rest in the workspace that the caller passes."""
 
+import math
 from dataclasses import replace
 
 from treadle import dtype as dt
 from treadle.arith.analyzer import simplify
 from treadle.errors import UnsupportedError
-from treadle.ir.expr import ZERO, Buffer, Call, Expr, Var, ceildiv, maximum, product, static
+from treadle.ir.expr import ZERO, Buffer, Call, Const, Expr, Var, ceildiv, maximum, product, static
 from treadle.ir.stmt import Allocate, Body, For, Let, LoopKind, Stmt
 from treadle.ir.visit import map_bodies, walk
 from treadle.runtime.abi import ALIGNMENT
@@ -16,7 +17,8 @@ _STACK_BUFFER_BYTES = 4096
 
 def allocated_bytes(buffer: Buffer) -> Expr:
     """Rounded up to the alignment."""
-    count = product(buffer.shape)
+    sizes = [size.value for size in buffer.shape if isinstance(size, Const)]
+    count = Const(math.prod(sizes)) if len(sizes) == len(buffer.shape) else product(buffer.shape)
     if buffer.strides:
         count = sum(((size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides)), ZERO) + 1
     count += buffer.elem_offset if buffer.elem_offset is not None else 0
@@ -41,7 +43,7 @@ def _place(body: Body, base: Expr, local: set[Var], threaded: bool) -> tuple[Bod
 
     def nested(inner: Body) -> Body:
         nonlocal peak
-        inner, size = _place(inner, base + used, local, threaded)
+        inner, size = _place(inner, base if used is ZERO else base + used, local, threaded)
         peak = maximum(peak, used + size) if size is not ZERO else peak
         return inner
 
@@ -53,13 +55,14 @@ def _place(body: Body, base: Expr, local: set[Var], threaded: bool) -> tuple[Bod
             if size.vars or (static(size) or 0) > _STACK_BUFFER_BYTES:
                 stmt, used = Allocate(stmt.buffer, simplify(base + used)), used + size
         elif isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL and not threaded:
-            share = _place(stmt.body, ZERO, local, True)[1]
-            own = base + used + Call("thread_index", (), dt.INDEX) * share
-            stmt = replace(stmt, body=_place(stmt.body, own, local, True)[0])
-            peak = maximum(peak, used + Call("thread_count", (), dt.INDEX) * share)
+            inner, share = _place(stmt.body, ZERO, local, True)
+            if share is not ZERO:
+                inner = _place(stmt.body, base + used + Call("thread_index", (), dt.INDEX) * share, local, True)[0]
+                peak = maximum(peak, used + Call("thread_count", (), dt.INDEX) * share)
+            stmt = replace(stmt, body=inner)
         elif isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
             stmt = replace(stmt, kind=LoopKind.SERIAL, body=nested(stmt.body))
         else:
             stmt = map_bodies(stmt, nested)
         result.append(stmt)
-    return tuple(result), simplify(maximum(peak, used))
+    return tuple(result), used if peak is ZERO else simplify(maximum(peak, used))

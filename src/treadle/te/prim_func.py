@@ -52,9 +52,7 @@ def _in_order(results: Sequence[Tensor]) -> list[ComputeOp]:
 
 def _stage(op: ComputeOp, name: str, buffers: dict[Buffer, Buffer]) -> Body:
     empty = any(axis.dom.extent is ZERO for axis in op.reduce_axis)  # its init would never run
-    kinds = dict.fromkeys(op.axis, AxisKind.SPATIAL) | dict.fromkeys(
-        () if empty else op.reduce_axis, AxisKind.REDUCE
-    )
+    kinds = dict.fromkeys(op.axis, AxisKind.SPATIAL) | dict.fromkeys(() if empty else op.reduce_axis, AxisKind.REDUCE)
     inner: dict[Expr, Var] = {axis: Var(f"v_{axis.name}") for axis in kinds}
     loops: dict[Expr, Var] = {axis: Var(axis.name) for axis in kinds}
 

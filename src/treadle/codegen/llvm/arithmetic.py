@@ -1,56 +1,85 @@
 """The instructions for each scalar operation, on one lane or many. None traps, whatever its operands."""
 
+import math
+import operator
 import struct
+from functools import cache, lru_cache
 
 import numpy as np
 
 from treadle import dtype as dt
-from treadle.codegen.llvm.builder import Builder, Value, integer
-from treadle.ir.expr import COMPARISONS, Const
+from treadle.codegen.llvm.builder import NO, YES, Builder, Value, integer
+from treadle.ir.expr import COMPARISONS, LOGICAL, Const
 
+_TYPES = {"float32": "float", "float64": "double", "bool": "i1", dt.HANDLE: "ptr"}
 _FLOAT_OPS = {"+": "fadd contract", "-": "fsub contract", "*": "fmul contract", "/": "fdiv"}
-_INTEGER_OPS = {"+": "add", "-": "sub", "*": "mul", "&": "and", "|": "or", "^": "xor", "and": "and", "or": "or"}
-_ORDERS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+_INTEGER_OPS = {"+": "add", "-": "sub", "*": "mul", "&": "and", "|": "or", "^": "xor"}
+_RELATIONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _INTRINSICS = {"abs": "fabs", "round": "nearbyint"} | {op: op for op in ("sqrt", "floor", "ceil", "trunc", "copysign")}
 
 
 def scalar_type(dtype: str) -> str:
     """The type in a register. Half-precision values are held as their bits."""
-    return {"float32": "float", "float64": "double", "bool": "i1", dt.HANDLE: "ptr"}.get(dtype) or f"i{dt.BITS[dtype]}"
+    return _TYPES.get(dtype) or f"i{dt.BITS[dtype]}"
 
 
+@cache
 def memory_type(dtype: str) -> str:
     return "i8" if dtype == "bool" else scalar_type(dtype)
 
 
+@lru_cache(maxsize=256)
 def literal(const: Const) -> Value:
     scalar = scalar_type(const.dtype)
+    if const.dtype == "bool":
+        return YES if const.value else NO
     if dt.is_half(const.dtype):
         return integer(int(np.array(const.value, dt.to_numpy(const.dtype)).view(np.int16)), scalar)
     if const.dtype in dt.FLOATS:  # LLVM spells a float as the double of the same value
         return Value("0x" + struct.pack(">d", const.value).hex().upper(), scalar)
-    return Value(str(const.value).lower(), scalar)
+    return integer(const.value, scalar)
 
 
-def constant_of(value: Value) -> int | None:
-    return int(value.name) if value.name.lstrip("-").isdigit() else None
+def _known_integer(value: Value, dtype: str) -> int | None:
+    return int(dt.represent(value.name, dtype)) if value.name.lstrip("-").isdigit() else None
+
+
+def _is_known_number(value: Value) -> bool:
+    return value.name.startswith("0x") and not math.isnan(struct.unpack(">d", bytes.fromhex(value.name[2:]))[0])
 
 
 def binary(out: Builder, op: str, dtype: str, a: Value, b: Value) -> Value:
-    sign = "s" if dtype in dt.SIGNED else "u"
+    """A condition that unrolling has settled comes out as `YES` or `NO`, so no code is written for the other case."""
     if op in COMPARISONS:
-        if dtype in dt.FLOATS:
-            return out.binary("fcmp " + ("une" if op == "!=" else "o" + _ORDERS.get(op, "eq")), a, b)
-        return out.binary("icmp " + (sign + _ORDERS[op] if op in _ORDERS else "eq" if op == "==" else "ne"), a, b)
+        return _compare(out, op, dtype, a, b)
     if dtype in dt.FLOATS:
-        return _extreme(out, op, a, b) if op in ("min", "max") else out.binary(_FLOAT_OPS[op], a, b)
+        return out.binary(_FLOAT_OPS[op], a, b) if op in _FLOAT_OPS else _extreme(out, op, a, b)
     if op in _INTEGER_OPS:
         return out.binary(_INTEGER_OPS[op], a, b)
+    if op in LOGICAL:
+        neutral, decisive = (YES, NO) if op == "and" else (NO, YES)
+        if decisive in (a, b):
+            return decisive
+        return b if a is neutral else a if b is neutral else out.binary(op, a, b)
     if op in ("min", "max"):
-        return out.intrinsic(sign + op, a, b)
+        return out.intrinsic(("s" if dtype in dt.SIGNED else "u") + op, a, b)
     if op in ("<<", ">>"):
         return _shift(out, op, dtype, a, b)
+    divisor = _known_integer(b, dtype)
+    if divisor is not None and divisor > 0:
+        return _divide_by_constant(out, op, dtype, a, divisor)
     return _divide(out, op, dtype, a, b)
+
+
+def _compare(out: Builder, op: str, dtype: str, a: Value, b: Value) -> Value:
+    relation = _RELATIONS[op]
+    if dtype in dt.FLOATS:
+        return out.binary("fcmp une" if op == "!=" else f"fcmp o{relation}", a, b)
+    x, y = _known_integer(a, dtype), _known_integer(b, dtype)
+    if x is not None and y is not None:
+        return YES if getattr(operator, relation)(x, y) else NO
+    sign = "" if op in ("==", "!=") else "s" if dtype in dt.SIGNED else "u"
+    return out.binary(f"icmp {sign}{relation}", a, b)
 
 
 def _extreme(out: Builder, op: str, a: Value, b: Value) -> Value:
@@ -58,37 +87,50 @@ def _extreme(out: Builder, op: str, a: Value, b: Value) -> Value:
     if not b.name.startswith("%"):
         a, b = b, a
     chosen = out.select(out.binary("fcmp ogt" if op == "max" else "fcmp olt", a, b), a, b)
-    return out.select(out.binary("fcmp uno", a, a), a, chosen)
+    return chosen if _is_known_number(a) else out.select(out.binary("fcmp uno", a, a), a, chosen)
 
 
 def _shift(out: Builder, op: str, dtype: str, a: Value, b: Value) -> Value:
+    instruction = "shl" if op == "<<" else "ashr" if dtype in dt.SIGNED else "lshr"
+    places = _known_integer(b, dtype)
+    if places is not None and 0 <= places < dt.BITS[dtype]:
+        return out.binary(instruction, a, b)
     last = integer(dt.BITS[dtype] - 1, a.scalar)
-    if op == ">>" and dtype in dt.SIGNED:
+    if instruction == "ashr":
         return out.binary("ashr", a, out.intrinsic("umin", b, last))
-    shifted = out.binary("shl" if op == "<<" else "lshr", a, b)
-    return out.select(out.binary("icmp ule", b, last), shifted, integer(0, a.scalar))
+    return out.select(out.binary("icmp ule", b, last), out.binary(instruction, a, b), integer(0, a.scalar))
+
+
+def _divide_by_constant(out: Builder, op: str, dtype: str, a: Value, divisor: int) -> Value:
+    signed, wants_quotient, b = dtype in dt.SIGNED, op in ("//", "truncdiv"), integer(divisor, a.scalar)
+    if not signed or op in ("truncdiv", "truncmod"):
+        return out.binary(("s" if signed else "u") + ("div" if wants_quotient else "rem"), a, b)
+    if divisor & (divisor - 1) == 0:
+        if wants_quotient:
+            return out.binary("ashr", a, integer(divisor.bit_length() - 1, a.scalar))
+        return out.binary("and", a, integer(divisor - 1, a.scalar))
+    # For a negative a, the floor is ~(~a // b).
+    sign = out.binary("ashr", a, integer(dt.BITS[dtype] - 1, a.scalar))
+    quotient = out.binary("xor", out.binary("udiv", out.binary("xor", a, sign), b), sign)
+    return quotient if wants_quotient else out.binary("sub", a, out.binary("mul", quotient, b))
 
 
 def _divide(out: Builder, op: str, dtype: str, a: Value, b: Value) -> Value:
-    signed, wants_quotient, known = dtype in dt.SIGNED, op in ("//", "truncdiv"), constant_of(b) or 0
-    zero, one = integer(0, a.scalar), integer(1, a.scalar)
-    if known > 0 and known & (known - 1) == 0 and (op in ("//", "%") or not signed):
-        if wants_quotient:
-            return out.binary("ashr" if signed else "lshr", a, integer(known.bit_length() - 1, a.scalar))
-        return out.binary("and", a, integer(known - 1, a.scalar))
+    signed, zero, one = dtype in dt.SIGNED, integer(0, a.scalar), integer(1, a.scalar)
     # The divisors that can trap, 0 and -1, give `a * b` and no remainder.
     traps = out.binary("icmp ule", out.binary("add", b, one), one) if signed else out.binary("icmp eq", b, zero)
-    divisor = b if known > 0 else out.select(traps, one, b)
+    divisor = out.select(traps, one, b)
     quotient = out.binary("sdiv" if signed else "udiv", a, divisor)
-    remainder = out.binary("sub", a, out.binary("mul", quotient, divisor))
-    if signed and op in ("//", "%"):
+    if op != "truncdiv" and (signed or op != "//"):
+        remainder = out.binary("sub", a, out.binary("mul", quotient, divisor))
+        if op == "truncmod" or not signed:
+            return remainder
         opposed = out.binary("icmp slt", out.binary("xor", remainder, divisor), zero)
         rounded_up = out.binary("and", opposed, out.binary("icmp ne", remainder, zero))
+        if op == "%":
+            return out.select(rounded_up, out.binary("add", remainder, divisor), remainder)
         quotient = out.select(rounded_up, out.binary("sub", quotient, one), quotient)
-        remainder = out.select(rounded_up, out.binary("add", remainder, divisor), remainder)
-    if not wants_quotient:
-        return remainder
-    return quotient if known > 0 else out.select(traps, out.binary("mul", a, b), quotient)
+    return out.select(traps, out.binary("mul", a, b), quotient)
 
 
 def cast(out: Builder, value: Value, source: str, target: str) -> Value:
@@ -111,12 +153,16 @@ def cast(out: Builder, value: Value, source: str, target: str) -> Value:
     return out.convert("sext" if source in dt.SIGNED else "zext", value, scalar)
 
 
+def invert(out: Builder, condition: Value) -> Value:
+    return NO if condition is YES else YES if condition is NO else out.binary("xor", condition, YES)
+
+
 def function(out: Builder, op: str, dtype: str, *args: Value) -> Value:
     x = args[0]
     if op == "reinterpret":
         return out.convert("bitcast", x, scalar_type(dtype))
     if op == "not":
-        return out.binary("xor", x, Value("true" if dtype == "bool" else "-1", x.scalar))
+        return invert(out, x) if dtype == "bool" else out.binary("xor", x, integer(-1, x.scalar))
     if dtype not in dt.FLOATS:
         negated = out.binary("sub", integer(0, x.scalar), x)
         return negated if op == "neg" else out.intrinsic("smax", x, negated) if dtype in dt.SIGNED else x

@@ -1,51 +1,56 @@
 """Writing one LLVM function: control flow, and instructions that are merged and hoisted as they are written."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import lru_cache
+
+from treadle.errors import TargetError
 
 
-class Value(NamedTuple):
-    """An operand. `depth` is how many scopes were open where it was defined."""
+class Value:
+    """An operand, which `text` spells with its type. `depth` is how many scopes were open where it was defined."""
 
-    name: str
-    scalar: str
-    lanes: int = 1
-    depth: int = 0
+    __slots__ = ("depth", "lanes", "name", "scalar", "text", "type")
 
-    @property
-    def type(self) -> str:
-        return vector_type(self.scalar, self.lanes)
+    def __init__(self, name: str, scalar: str, lanes: int = 1, depth: int = 0) -> None:
+        self.name, self.scalar, self.lanes, self.depth = name, scalar, lanes, depth
+        self.type = vector_type(scalar, lanes)
+        self.text = f"{self.type} {name}"
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return self.text
 
 
 def vector_type(scalar: str, lanes: int) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+@lru_cache(maxsize=4096)
 def integer(value: int, scalar: str = "i64") -> Value:
     return Value(str(value), scalar)
+
+
+YES, NO = Value("true", "i1"), Value("false", "i1")
 
 
 @dataclass
 class _Scope:
     floor: int  # the outermost scope that may receive this one's invariant instructions
     lines: list[str] = field(default_factory=list)
-    values: dict[str, Value] = field(default_factory=dict)
+    keys: list[Hashable] = field(default_factory=list)
     loads: dict[object, dict[str, Value]] = field(default_factory=dict)
 
 
 class Builder:
     """The text of a nested scope joins its parent's when it closes, so until then the parent can still be added to."""
 
-    def __init__(self, declarations: set[str]) -> None:
-        self.declarations = declarations
+    def __init__(self, declarations: dict[str, str]) -> None:
+        self._declarations = declarations
         self._entry: list[str] = []
         self._scopes = [_Scope(0)]
+        self._available: dict[Hashable, Value] = {}
         self._numbers = itertools.count()
 
     def fresh(self, prefix: str) -> str:
@@ -56,8 +61,8 @@ class Builder:
 
     def effect(self, text: str, scalar: str, lanes: int = 1) -> Value:
         """An instruction that stays where it is."""
-        value = Value(self.fresh("%v"), scalar, lanes, len(self._scopes) - 1)
-        self.line(f"{value.name} = {text}")
+        value = Value(f"%v{next(self._numbers)}", scalar, lanes, len(self._scopes) - 1)
+        self._scopes[-1].lines.append(f"{value.name} = {text}")
         return value
 
     def pure(self, text: str, scalar: str, lanes: int, *operands: Value) -> Value:
@@ -65,14 +70,24 @@ class Builder:
 
         It stays inside a branch, where rare cases cost the common one no registers.
         """
-        depth = max((operand.depth for operand in operands), default=0)
-        for scope in self._scopes[depth:]:
-            if text in scope.values:
-                return scope.values[text]
-        depth = max(depth, self._scopes[-1].floor)
-        value = self._scopes[depth].values[text] = Value(self.fresh("%v"), scalar, lanes, depth)
-        self._scopes[depth].lines.append(f"{value.name} = {text}")
+        value = self._available.get(text)
+        if value is None:
+            depth = self._scopes[-1].floor
+            for operand in operands:
+                if operand.depth > depth:
+                    depth = operand.depth
+            value = self.remember(text, Value(f"%v{next(self._numbers)}", scalar, lanes, depth))
+            self._scopes[depth].lines.append(f"{value.name} = {text}")
         return value
+
+    def remember(self, key: Hashable, value: Value) -> Value:
+        """Has `recall` give `value` for as long as its scope is open."""
+        self._available[key] = value
+        self._scopes[value.depth].keys.append(key)
+        return value
+
+    def recall(self, key: Hashable) -> Value | None:
+        return self._available.get(key)
 
     def load(self, memory: object, text: str, scalar: str, lanes: int) -> Value:
         """A read of `memory`, reused within this scope until `forget`."""
@@ -84,16 +99,20 @@ class Builder:
     def forget(self, memory: object = None) -> None:
         """Notes a write to `memory`, or to anything."""
         for scope in self._scopes:
-            scope.loads.clear() if memory is None else scope.loads.pop(memory, None)
+            if memory is None:
+                scope.loads.clear()
+            elif memory in scope.loads:
+                del scope.loads[memory]
 
     def binary(self, op: str, a: Value, b: Value) -> Value:
-        a, b = self.widen(a, b.lanes), self.widen(b, a.lanes)
-        return self.pure(f"{op} {a}, {b.name}", "i1" if "cmp" in op else a.scalar, a.lanes, a, b)
+        if a.lanes != b.lanes:
+            a, b = self.widen(a, b.lanes), self.widen(b, a.lanes)
+        return self.pure(f"{op} {a.text}, {b.name}", "i1" if "cmp" in op else a.scalar, a.lanes, a, b)
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         lanes = max(condition.lanes, a.lanes, b.lanes)
         a, b = self.widen(a, lanes), self.widen(b, lanes)
-        return self.pure(f"select {condition}, {a}, {b}", a.scalar, lanes, condition, a, b)
+        return self.pure(f"select {condition.text}, {a.text}, {b.text}", a.scalar, lanes, condition, a, b)
 
     def convert(self, op: str, value: Value, scalar: str, lanes: int | None = None) -> Value:
         lanes = lanes or value.lanes
@@ -104,7 +123,7 @@ class Builder:
         if index.name == "0":
             return pointer
         lanes = max(pointer.lanes, index.lanes)
-        return self.pure(f"getelementptr {scalar}, {pointer}, {index}", "ptr", lanes, pointer, index)
+        return self.pure(f"getelementptr {scalar}, {pointer.text}, {index.text}", "ptr", lanes, pointer, index)
 
     def widen(self, value: Value, lanes: int) -> Value:
         """A scalar in every lane. A vector stays as it is."""
@@ -112,8 +131,11 @@ class Builder:
             return value
         if not value.name.startswith("%"):
             return Value(f"splat ({value})", value.scalar, lanes)
+        if known := self.recall((value, lanes)):
+            return known
         first = self.insert(Value("poison", value.scalar, lanes), value, 0)
-        return self.shuffle(first, [0] * lanes)
+        text = f"shufflevector {first.text}, {first.type} poison, <{lanes} x i32> zeroinitializer"
+        return self.remember((value, lanes), self.pure(text, value.scalar, lanes, first))
 
     def insert(self, vector: Value, value: Value, lane: int) -> Value:
         return self.pure(f"insertelement {vector}, {value}, i64 {lane}", value.scalar, vector.lanes, vector, value)
@@ -131,7 +153,12 @@ class Builder:
 
     def call_text(self, name: str, result: str, *args: Value) -> str:
         """A call of a function that is defined elsewhere, which this declares."""
-        self.declarations.add(f"declare {result} @{name}({', '.join(arg.type for arg in args)})")
+        signature = f"{result} @{name}({', '.join(arg.type for arg in args)})"
+        if self._declarations.setdefault(name, signature) != signature:
+            raise TargetError(
+                f"the C function {name} is called both as `{self._declarations[name]}` and as `{signature}`; "
+                "cast the arguments and the result so that the calls agree"
+            )
         return f"call {result} @{name}({', '.join(map(str, args))})"
 
     def intrinsic(self, name: str, *args: Value) -> Value:
@@ -141,10 +168,22 @@ class Builder:
         text = self.call_text(f"llvm.{name}.{mangled(args[0])}", args[0].type, *args)
         return self.pure(text, args[0].scalar, lanes, *args)
 
+    def any_lane(self, mask: Value) -> Value:
+        if mask.lanes == 1:
+            return mask
+        bits = self.convert("bitcast", mask, f"i{mask.lanes}", lanes=1)
+        return self.binary("icmp ne", bits, integer(0, bits.scalar))
+
     def stack(self, size: int) -> Value:
         value = Value(self.fresh("%v"), "ptr")
         self._entry.append(f"{value.name} = alloca [{size} x i8], align 64")
         return value
+
+    def _close(self) -> list[str]:
+        scope = self._scopes.pop()
+        for key in scope.keys:
+            self._available.pop(key, None)
+        return scope.lines
 
     @contextmanager
     def loop(self, begin: Value, end: Value) -> Iterator[Value]:
@@ -153,7 +192,7 @@ class Builder:
         entered = self.binary("icmp slt", begin, end)
         self._scopes.append(_Scope(self._scopes[-1].floor))
         yield index
-        body = self._scopes.pop().lines
+        body = self._close()
         self._scopes[-1].lines += [
             f"br {entered}, label %{label}.enter, label %{label}.exit",
             f"{label}.enter:",
@@ -174,7 +213,7 @@ class Builder:
         """Code that is jumped to. Its last basic block is `label.end`, and goes on to `following`."""
         self._scopes.append(_Scope(len(self._scopes)))
         yield
-        body = self._scopes.pop().lines
+        body = self._close()
         self._scopes[-1].lines += [
             f"{label}:",
             *body,

@@ -1,0 +1,46 @@
+"""What code generation asks about a loop before it chooses how to run it."""
+
+from treadle import dtype as dt
+from treadle.analysis.structure import Accumulation, store_accumulation
+from treadle.ir.expr import EFFECTS, Buffer, Call, Element, Load, Var
+from treadle.ir.stmt import Allocate, For, Let, Store, While
+from treadle.ir.visit import expressions_in, walk
+from treadle.target import Target
+
+
+def free_names(loop: For) -> list[Var | Buffer]:
+    """The variables and buffers from outside that the body of a loop needs."""
+    exprs, stmts = expressions_in(loop.body), list(walk((loop,)))
+    buffers = dict.fromkeys(each.buffer for each in (*exprs, *stmts) if isinstance(each, Element | Store))
+    sizes = [size for b in buffers for size in (*b.shape, *(b.strides or ()), b.elem_offset) if size is not None]
+    variables = {var for expr in (*exprs, *sizes) for var in expr.vars}
+    variables -= {stmt.var for stmt in stmts if isinstance(stmt, For | Let)}
+    own = {stmt.buffer for stmt in stmts if isinstance(stmt, Allocate)}
+    return [*(buffer for buffer in buffers if buffer not in own), *sorted(variables, key=lambda var: var.serial)]
+
+
+def vector_width(loop: For, target: Target) -> int:
+    """As many lanes as fill a register with the widest type that the loop stores, or with 32 bits.
+
+    It is 0 if the iterations may take different paths through inner loops, or do things whose order shows.
+    """
+    stmts = list(walk(loop.body))
+    varying = {loop.var} | {stmt.var for stmt in stmts if isinstance(stmt, Let)}
+    for stmt in stmts:
+        if isinstance(stmt, While) or (isinstance(stmt, Allocate) and stmt.offset is not None):
+            return 0
+        if isinstance(stmt, For) and any(not x.pure or x.vars & varying for x in (stmt.start, stmt.extent)):
+            return 0
+    if any(isinstance(expr, Call) and expr.op in EFFECTS for expr in expressions_in(loop.body)):
+        return 0
+    stored = [stmt.buffer.dtype for stmt in stmts if isinstance(stmt, Store)]
+    return target.lanes(max(["float32", *stored], key=dt.itemsize))
+
+
+def horizontal_reduction(loop: For, count: int) -> Accumulation | None:
+    """The loop as a reduction of neighbouring elements, a power of two of them, into one."""
+    store = loop.body[0] if len(loop.body) == 1 and count.bit_count() == 1 and 2 < count <= 256 else None
+    fold = store_accumulation(store) if isinstance(store, Store) else None
+    if fold is None or any(loop.var in index.vars for index in fold.store.indices):
+        return None
+    return fold if isinstance(fold.term, Load) and loop.var in fold.term.vars else None

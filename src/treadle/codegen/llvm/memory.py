@@ -1,0 +1,102 @@
+"""Loads and stores of one lane or many: contiguous, strided, gathered or scattered, and under a mask."""
+
+from typing import NamedTuple
+
+from treadle import dtype as dt
+from treadle.codegen.llvm.arithmetic import memory_type
+from treadle.codegen.llvm.builder import YES, Builder, Value, integer, mangled, vector_type
+from treadle.ir.expr import Buffer
+
+
+class Place(NamedTuple):
+    """Where an element is in each lane: `stride` elements on from the last lane's, starting at `pointer`.
+
+    That may itself be a vector. Only the lanes of `mask` are touched. With `pads`, a vector of odd width is cheaper
+    as part of a wider one than in pieces.
+    """
+
+    buffer: Buffer
+    pointer: Value
+    stride: int
+    lanes: int
+    mask: Value
+    pads: bool
+
+
+def lane_numbers(lanes: int, step: int = 1) -> Value:
+    return Value(f"<{', '.join(f'i64 {dt.represent(lane * step, dt.INDEX)}' for lane in range(lanes))}>", "i64", lanes)
+
+
+def load(out: Builder, place: Place) -> Value:
+    value = _read(out, place)
+    return out.binary("icmp ne", value, integer(0, "i8")) if place.buffer.dtype == "bool" else value
+
+
+def _read(out: Builder, place: Place) -> Value:
+    buffer, pointer, stride, lanes, mask, _ = place
+    scalar = memory_type(buffer.dtype)
+
+    def plain(address: Value, count: int) -> Value:
+        text = f"load {vector_type(scalar, count)}, {address.text}, align {dt.itemsize(buffer.dtype)}"
+        return out.load(buffer, text, scalar, count)
+
+    if pointer.lanes == 1 and stride == 0:
+        if mask is YES:
+            return plain(pointer, 1)
+        # One element for all lanes, which is there if any of them wants it.
+        wanted = out.insert(Value("zeroinitializer", "i1", 2), out.any_lane(mask), 0)
+        return out.extract(_masked_read(out, Place(buffer, pointer, 1, 2, wanted, False)), integer(0))
+    if mask is not YES or pointer.lanes > 1:
+        return _masked_read(out, place)
+    if padded := _padded(place):
+        return out.shuffle(_masked_read(out, padded), list(range(lanes)))
+    if stride == 1:
+        return plain(pointer, lanes)
+    value = Value("poison", scalar, lanes)
+    for lane in range(lanes):
+        value = out.insert(value, plain(out.offset(pointer, scalar, integer(lane * stride)), 1), lane)
+    return value
+
+
+def store(out: Builder, place: Place, value: Value) -> None:
+    buffer, pointer, stride, lanes, mask, _ = place
+    value = out.widen(out.convert("zext", value, "i8") if buffer.dtype == "bool" else value, lanes)
+    align = dt.itemsize(buffer.dtype)
+    if mask is not YES or pointer.lanes > 1:
+        out.line(_masked_call(out, place, value, is_write=True))
+    elif padded := _padded(place):
+        wide = out.shuffle(value, [min(lane, lanes) for lane in range(padded.lanes)])
+        out.line(_masked_call(out, padded, wide, is_write=True))
+    elif stride == 1 or lanes == 1:
+        out.line(f"store {value.text}, {pointer.text}, align {align}")
+    else:
+        for lane in range(lanes):
+            address = out.offset(pointer, value.scalar, integer(lane * stride))
+            out.line(f"store {out.extract(value, integer(lane))}, {address}, align {align}")
+    out.forget(buffer)
+
+
+def _padded(place: Place) -> Place | None:
+    if not place.pads or place.stride != 1 or place.lanes.bit_count() == 1:
+        return None
+    lanes = 1 << place.lanes.bit_length()
+    mask = ", ".join("i1 true" if lane < place.lanes else "i1 false" for lane in range(lanes))
+    return place._replace(lanes=lanes, mask=Value(f"<{mask}>", "i1", lanes))
+
+
+def _masked_read(out: Builder, place: Place) -> Value:
+    elsewhere = Value("zeroinitializer", memory_type(place.buffer.dtype), place.lanes)
+    return out.load(place.buffer, _masked_call(out, place, elsewhere, is_write=False), elsewhere.scalar, place.lanes)
+
+
+def _masked_call(out: Builder, place: Place, data: Value, is_write: bool) -> str:
+    """In the spelling with an alignment operand, which LLVM 22 upgrades to its own."""
+    where, kind = place.pointer, "store" if is_write else "load"
+    if where.lanes > 1 or place.stride != 1:
+        kind = "scatter" if is_write else "gather"
+        if place.stride:
+            where = out.offset(where, data.scalar, lane_numbers(place.lanes, place.stride))
+        where = out.widen(where, place.lanes)
+    name = f"llvm.masked.{kind}.{mangled(data)}.{mangled(where)}"
+    args = where, integer(dt.itemsize(place.buffer.dtype), "i32"), out.widen(place.mask, place.lanes)
+    return out.call_text(name, "void", data, *args) if is_write else out.call_text(name, data.type, *args, data)

@@ -1,7 +1,7 @@
 """What is known about indices at one point of a program: simplification, bounds and proofs.
 
-Index arithmetic is taken not to overflow. Values read from memory may, so an expression that is not pure is never
-rearranged: only the pure indices and conditions inside it are.
+Arithmetic that is `exact` is taken not to overflow. Any other may wrap, so only its sums and products are
+rearranged, which wrapping does not change, and comparisons of it are left as they are.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def negate(condition: Expr) -> Expr:
 def _compares_indices(condition: Expr) -> bool:
     if not isinstance(condition, Binary):
         return False
-    return condition.pure and condition.op in COMPARISONS and condition.a.dtype == dt.INDEX
+    return condition.exact and condition.op in COMPARISONS and condition.a.dtype == dt.INDEX
 
 
 class Analyzer:
@@ -97,13 +97,13 @@ class Analyzer:
         for var, start, extent in ranges:
             if isinstance(start, Const) and isinstance(extent, Const):
                 first, last = constant(start.value), constant(start.value + extent.value - 1)
-            elif start.pure and extent.pure:
+            elif start.pure and extent.pure and child.cannot_wrap(start) and child.cannot_wrap(extent):
                 first, count = child.linear(start), child.linear(extent)
                 last = first + count - 1
                 child._symbolic[var] = first, last
                 child._learn(count - 1)
             else:
-                child._intervals[var] = child._interval(child.linear(start))[0], math.inf
+                child._intervals[var] = child._value_bounds(start)[0], math.inf
                 continue
             child._intervals[var] = child._interval(first)[0], child._interval(last)[1]
             if first == last:
@@ -113,7 +113,7 @@ class Analyzer:
         return child
 
     def assuming(self, condition: Expr) -> Analyzer:
-        """Knows that `condition` holds. Only comparisons of pure indices teach it anything."""
+        """Knows that `condition` holds. Only comparisons of exact indices teach it anything."""
         if condition not in self._assumed:
             comparisons = [part for part in conjuncts(condition) if _compares_indices(part)]
             if not comparisons:
@@ -145,9 +145,10 @@ class Analyzer:
                 self._known[atom] = constant(int(low))
             parts = factors(atom)
             if low > 0 and len(parts) > 1 and all(self._bounds_of(part)[0] >= 0 for part in parts):
-                self._intervals.update(
-                    {part: (max(1, self._bounds_of(part)[0]), self._bounds_of(part)[1]) for part in parts}
-                )
+                for part in parts:
+                    self._learn(term(part) - 1)
+            elif isinstance(atom, Binary) and atom.op == "max" and isinstance(atom.b, Const) and atom.b.value < low:
+                self._learn(self.linear(atom.a) - int(low))
         else:
             tight = self.bounds(fact)[1] == 0
             self._facts += (fact,)
@@ -188,13 +189,13 @@ class Analyzer:
         match expr:
             case Call("neg", (a,)):
                 return -self.linear(a)
-            case Binary("//" | "%" as op, a, b) if expr.pure:
+            case Binary("//" | "%" as op, a, b) if expr.exact:
                 return divide(self, op, self.linear(a), self.linear(b))
-            case Binary("truncdiv" | "truncmod" as op, a, b) if expr.pure:
+            case Binary("truncdiv" | "truncmod" as op, a, b) if expr.exact:
                 x, y = self.linear(a), self.linear(b)
                 if self.nonnegative(x) and self.nonnegative(y):
                     return divide(self, "//" if op == "truncdiv" else "%", x, y)
-            case Binary("min" | "max" as op, a, b) if expr.pure:
+            case Binary("min" | "max" as op, a, b) if expr.exact:
                 x, y = self.linear(a), self.linear(b)
                 for larger, smaller in ((x, y), (y, x)):
                     if self.nonnegative(larger - smaller):
@@ -232,11 +233,21 @@ class Analyzer:
             result = self._atom_bounds[atom] = max(low, least), min(high, most)
         return result
 
-    def _derive_bounds(self, atom: Expr) -> Interval:
-        def of(operand: Expr) -> Interval:
-            low, high = self.bounds(self.linear(operand))
-            return (low, high) if operand.pure or -(2**63) <= low <= high < 2**63 else _UNBOUNDED
+    def cannot_wrap(self, expr: Expr) -> bool:
+        """Whether the value of an index is that of its normal form, as a sum of unbounded integers."""
+        if expr.exact:
+            return True
+        x = self.linear(expr)
+        if not x.constant and list(x.terms.values()) == [1] and len(factors(*x.terms)) == 1:
+            return True
+        low, high = self.bounds(x)
+        return -(2**63) <= low and high < 2**63
 
+    def _value_bounds(self, expr: Expr) -> Interval:
+        return self.bounds(self.linear(expr)) if self.cannot_wrap(expr) else _UNBOUNDED
+
+    def _derive_bounds(self, atom: Expr) -> Interval:
+        of = self._value_bounds
         match atom:
             case SizeVar():
                 return 0, math.inf
@@ -269,6 +280,7 @@ class Analyzer:
             return self._outer.nonnegative(x)
         proved = self._proved.get(x)
         if proved is None:
+            self._proved[x] = False  # the search normalises atoms of the facts, which may ask this again
             outer, self._steps = self._steps, _PROOF_STEPS
             proved = self._proved[x] = self._search(x, _PROOF_DEPTH, self._facts)
             self._steps = outer
@@ -314,12 +326,12 @@ class Analyzer:
         for atom in sorted([a for a in x.terms if a.operands or a in self._symbolic], key=order, reverse=True):
             coefficient, rest = x.terms[atom], x.without(atom)
             match atom:
-                case Binary("min" | "max" as op, a, b) if atom.pure:
+                case Binary("min" | "max" as op, a, b) if self.cannot_wrap(a) and self.cannot_wrap(b):
                     goals = [rest.plus(self.linear(operand), coefficient) for operand in (a, b)]
                     yield from [goals] if (op == "min") == (coefficient > 0) else ([goal] for goal in goals)
-                case Select(_, a, b) if atom.pure:
+                case Select(_, a, b) if self.cannot_wrap(a) and self.cannot_wrap(b):
                     yield [rest.plus(self.linear(operand), coefficient) for operand in (a, b)]
-                case Binary("//" | "%" as op, a, b) if atom.pure and self._interval(self.linear(b))[0] > 0:
+                case Binary("//" | "%" as op, a, b) if atom.exact and self._interval(self.linear(b))[0] > 0:
                     whole, divisor = self.linear(a), self.linear(b)
                     if op == "//":
                         least, most = remainder_range(whole, divisor)
@@ -355,7 +367,8 @@ class Analyzer:
 
     def equal(self, a: Expr | int, b: Expr | int) -> bool:
         """Whether two indices can be shown always to be equal."""
-        return a is b or self.prove(Binary("==", as_index(a), as_index(b)))
+        a, b = as_index(a), as_index(b)
+        return a is b or (a.pure and b.pure and self.linear(a) == self.linear(b)) or self.prove(Binary("==", a, b))
 
     def simplify(self, expr: Expr) -> Expr:
         """An expression with the same value, whose indices are in normal form and whose settled conditions are gone."""

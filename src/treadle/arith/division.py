@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 def by_constant(atom: Expr, op: str) -> tuple[Expr, int] | None:
-    """The operands of `atom`, if it is `op` with a positive constant on the right."""
-    if isinstance(atom, Binary) and atom.op == op and isinstance(atom.b, Const) and atom.b.value > 0:
+    """The operands of `atom`, if it is exact, and is `op` with a positive constant on the right."""
+    if isinstance(atom, Binary) and atom.op == op and atom.exact and isinstance(atom.b, Const) and atom.b.value > 0:
         return atom.a, atom.b.value
     return None
 
@@ -45,7 +45,7 @@ def divide(analyzer: Analyzer, op: str, x: Linear, divisor: Linear) -> Linear:
 def _merge_quotients(analyzer: Analyzer, x: Linear, divisor: Linear) -> Linear | None:
     """`(e // a + k) // divisor` as `(e + k * a) // (a * divisor)`, if x has that form."""
     for atom, coefficient in x.terms.items():
-        if coefficient == 1 and isinstance(atom, Binary) and atom.op == "//" and atom.pure:
+        if coefficient == 1 and isinstance(atom, Binary) and atom.op == "//" and atom.exact:
             inner = analyzer.linear(atom.b)
             if analyzer.nonnegative(inner - 1):
                 return divide(analyzer, "//", analyzer.linear(atom.a) + x.without(atom) * inner, inner * divisor)
@@ -120,7 +120,7 @@ def floormod(analyzer: Analyzer, x: Linear, c: int) -> Linear:
 def recombine(analyzer: Analyzer, x: Linear) -> Linear:
     """Joins digits: `e // c * c + e % c` is `e`, and `e // c % b * c + e % c` is `e % (b * c)`."""
     for atom, scale in x.terms.items():
-        if not (isinstance(atom, Binary) and atom.op == "%" and atom.pure):
+        if not (isinstance(atom, Binary) and atom.op == "%" and atom.exact):
             continue
         if not any(other is not atom and other.operands and other.vars & atom.vars for other in x.terms):
             continue

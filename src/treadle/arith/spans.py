@@ -32,7 +32,7 @@ class Span(NamedTuple):
 
 def sweep(analyzer: Analyzer, index: Expr, running: Ranges) -> Span | None:
     """A span, free of the running variables, that holds every value of `index`; None if none is found."""
-    return _sweep(analyzer, analyzer.linear(index), running) if index.pure else None
+    return _sweep(analyzer, analyzer.linear(index), running) if index.pure and analyzer.cannot_wrap(index) else None
 
 
 def _sweep(analyzer: Analyzer, x: Linear, running: Ranges) -> Span | None:
@@ -69,7 +69,7 @@ def _sweep_atom(analyzer: Analyzer, atom: Expr, running: Ranges) -> Span | None:
     if still and len(moving) == 1 and analyzer.nonnegative(scale := term(monomial(still))):
         span = _sweep_atom(analyzer, moving[0], running)
         return span and Span(span.first * scale, span.width * scale)
-    if isinstance(atom, Binary) and atom.op == "%" and atom.b.vars and atom.b.vars.isdisjoint(running):
+    if isinstance(atom, Binary) and atom.op == "%" and atom.b.exact and atom.b.vars and atom.b.vars.isdisjoint(running):
         divisor = analyzer.linear(atom.b)
         return Span(constant(0), divisor - 1) if analyzer.nonnegative(divisor - 1) else None
     low, high = analyzer.bounds(term(atom))

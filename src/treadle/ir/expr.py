@@ -48,6 +48,7 @@ EFFECTS = frozenset({"call_extern", "call_kernel", "prefetch"})
 
 _interned: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
 _NUMBERS = (int, float, np.generic)
+_LARGEST_SCALE = 2**40
 _serials = itertools.count()
 _NO_VARS: frozenset[Var] = frozenset()
 
@@ -62,14 +63,20 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Any], Expr]:
 
 
 class Expr:
-    """A scalar value. `vars` are its variables; it is `pure` if it reads no memory and has no effect."""
+    """A scalar value. `vars` are its variables; it is `pure` if it reads no memory and has no effect.
 
-    __slots__ = ("__weakref__", "dtype", "operands", "pure", "vars")
+    It is `exact` if its integers can be taken not to wrap: they come from loops and sizes, not from data, and its
+    `scale`, which is about its value when every variable is 1, leaves them room.
+    """
+
+    __slots__ = ("__weakref__", "dtype", "exact", "operands", "pure", "scale", "vars")
     __array_ufunc__: ClassVar[None] = None  # makes a NumPy scalar defer to the reflected operators below
 
     dtype: str
     operands: tuple[Expr, ...]
     pure: bool
+    exact: bool
+    scale: float
     vars: frozenset[Var]
 
     @classmethod
@@ -86,7 +93,15 @@ class Expr:
         node.dtype, node.operands, node.pure, node.vars = dtype, operands, pure, variables
         for name, value in fields.items():
             setattr(node, name, value)
+        exact = pure
+        for operand in operands:
+            exact = exact and operand.exact
+        node.scale = node._scale() if exact else math.inf
+        node.exact = node.scale < _LARGEST_SCALE
         return _interned.setdefault(key, node)
+
+    def _scale(self) -> float:
+        return max((operand.scale for operand in self.operands), default=1)
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         """The same operation on other operands."""
@@ -136,12 +151,23 @@ class Var(Expr):
     def __init__(self, name: str, dtype: str = dt.INDEX) -> None:
         self.name, self.serial = name, next(_serials)
         self.dtype, self.operands, self.pure, self.vars = dtype, (), True, frozenset((self,))
+        self.exact, self.scale = True, 1
 
 
 class SizeVar(Var):
     """A symbolic size: an index that is never negative."""
 
     __slots__ = ()
+
+
+class DataVar(Var):
+    """A variable that may hold any value of its type, so that arithmetic on it may wrap."""
+
+    __slots__ = ()
+
+    def __init__(self, name: str, dtype: str = dt.INDEX) -> None:
+        super().__init__(name, dtype)
+        self.exact, self.scale = False, math.inf
 
 
 class Const(Expr):
@@ -157,6 +183,9 @@ class Const(Expr):
         key = (dtype, struct.pack("d", value) if type(value) is float else value)
         node = _interned.get(key)
         return cls._intern(key, dtype, (), True, value=value) if node is None else node
+
+    def _scale(self) -> float:
+        return max(abs(self.value), 1) if self.dtype == dt.INDEX else 1
 
     def __bool__(self) -> bool:
         return bool(self.value)
@@ -198,6 +227,21 @@ class Binary(Expr):
             node = cls._intern(key, "bool" if op in COMPARISONS else a.dtype, (a, b), True, op=op, a=a, b=b)
         return node
 
+    def _scale(self) -> float:
+        a, b = self.a.scale, self.b.scale
+        match self.op if self.dtype == dt.INDEX else "":
+            case "+" | "-":
+                return a + b
+            case "*":
+                return a * b
+            case "//" | "truncdiv":
+                return max(a / b, 1) if isinstance(self.b, Const) else a
+            case "%" | "truncmod":
+                return b
+            case "<<":
+                return a * 2 ** min(b, 64) if isinstance(self.b, Const) else math.inf
+        return max(a, b)
+
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return binary(self.op, *operands)
 
@@ -216,6 +260,10 @@ class Cast(Expr):
 
     def __new__(cls, value: Expr, dtype: str) -> Cast:
         return cls._intern((cls, dtype, id(value)), dtype, (value,), True, value=value)
+
+    def _scale(self) -> float:
+        source = self.value.dtype
+        return math.inf if self.dtype == dt.INDEX and (source in dt.FLOATS or source == "uint64") else self.value.scale
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return cast(operands[0], self.dtype)
@@ -255,6 +303,9 @@ class Call(Expr):
     def __new__(cls, op: str, operands: Sequence[Expr], dtype: str) -> Call:
         pure = op not in EFFECTS and op != "thread_index"
         return cls._intern((cls, op, dtype, *map(id, operands)), dtype, tuple(operands), pure, op=op)
+
+    def _scale(self) -> float:
+        return math.inf if self.op == "reinterpret" else super()._scale()
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Call(self.op, operands, self.dtype)

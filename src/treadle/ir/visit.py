@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from treadle.ir.expr import Buffer, Element, Expr, Var, cast
+from treadle.ir.expr import Buffer, DataVar, Element, Expr, Var, cast
 from treadle.ir.stmt import (
     Allocate,
     Assert,
@@ -254,7 +254,7 @@ def with_fresh_definitions(body: Body) -> Body:
     buffers: dict[Buffer, Buffer] = {}
 
     def fresh(var: Var) -> Var:
-        return variables.setdefault(var, Var(var.name, var.dtype))
+        return variables.setdefault(var, (Var if var.exact else DataVar)(var.name, var.dtype))
 
     def redefine(stmt: Stmt) -> Stmt:
         match stmt:

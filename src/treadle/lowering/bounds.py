@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from treadle import dtype as dt
-from treadle.arith.analyzer import Analyzer, in_range, negate
-from treadle.ir.expr import ONE, TRUE, Call, Expr, Load, Select, select
+from treadle.arith.analyzer import Analyzer, negate
+from treadle.ir.expr import ONE, TRUE, Expr, Load, Select, maximum, select
 from treadle.ir.stmt import Assert, Body, For, If, Let, Stmt, Store, While
 from treadle.ir.visit import own_expressions, updated
 
@@ -12,9 +12,7 @@ from treadle.ir.visit import own_expressions, updated
 def check_bounds(body: Body, analyzer: Analyzer) -> Body:
     result: list[Stmt] = []
     for stmt in body:
-        exprs = own_expressions(stmt) + ([Load(stmt.buffer, stmt.indices)] if isinstance(stmt, Store) else [])
-        seen: set[Expr] = set()
-        checks = tuple(check for expr in exprs for check in _checks(expr, analyzer, TRUE, seen))
+        checks = tuple(_statement_checks(stmt, analyzer))
         match stmt:
             case For():
                 stmt = updated(stmt, body=check_bounds(stmt.body, analyzer.within((stmt.var, stmt.start, stmt.extent))))
@@ -25,15 +23,26 @@ def check_bounds(body: Body, analyzer: Analyzer) -> Body:
                 )
             case While():
                 stmt = updated(stmt, body=check_bounds(stmt.body, analyzer) + checks)
-            case Let() if stmt.value.pure and stmt.value.dtype == dt.INDEX:
+            case Let() if stmt.value.exact and stmt.value.dtype == dt.INDEX:
                 analyzer = analyzer.within((stmt.var, stmt.value, ONE))
         result += (*checks, stmt)
     return tuple(result)
 
 
+def _statement_checks(stmt: Stmt, analyzer: Analyzer) -> Iterator[Assert]:
+    seen: set[Expr] = set()
+    if isinstance(stmt, Assert):  # its values are needed only if it fails
+        yield from _checks(stmt.condition, analyzer, TRUE, seen)
+        for value in stmt.values:
+            yield from _checks(value, analyzer, negate(stmt.condition), seen)
+        return
+    for expr in own_expressions(stmt) + ([Load(stmt.buffer, stmt.indices)] if isinstance(stmt, Store) else []):
+        yield from _checks(expr, analyzer, TRUE, seen)
+
+
 def _checks(expr: Expr, analyzer: Analyzer, evaluated: Expr, seen: set[Expr]) -> Iterator[Assert]:
     """Checks for the loads in `expr`, inner ones first. `evaluated` is when the selects around it choose it."""
-    if expr.pure or expr in seen or (isinstance(expr, Call) and expr.op == "prefetch"):
+    if expr.pure or expr in seen:
         return
     seen.add(expr)
     if isinstance(expr, Select):
@@ -47,10 +56,13 @@ def _checks(expr: Expr, analyzer: Analyzer, evaluated: Expr, seen: set[Expr]) ->
     if isinstance(expr, Load):
         name = expr.buffer.name.replace("{", "(").replace("}", ")")
         for axis, (index, size) in enumerate(zip(expr.indices, expr.buffer.shape)):
-            offset = analyzer.linear(index)
-            if not (analyzer.nonnegative(offset) and analyzer.nonnegative(analyzer.linear(size) - offset - 1)):
+            offset, length = analyzer.linear(index), analyzer.linear(size)
+            if not (analyzer.nonnegative(offset) and analyzer.nonnegative(length - offset - 1)):
+                # Unsigned, one comparison checks both ends, and no rearrangement can make it overflow.
+                limit = size if analyzer.nonnegative(length) else maximum(size, 0)
+                inside = index.astype("uint64") < limit.astype("uint64")
                 message = f"index {{0}} is out of range for axis {axis} of {name}, whose size is {{1}}"
-                yield Assert(select(evaluated, in_range(index, size), True), message, (_as_written(index, size), size))
+                yield Assert(select(evaluated, inside, True), message, (_as_written(index, size), size))
 
 
 def _as_written(index: Expr, size: Expr) -> Expr:

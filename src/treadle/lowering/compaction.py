@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from treadle.analysis.accesses import Footprint, footprint
 from treadle.analysis.coverage import private_depth
-from treadle.analysis.regions import outer_site, swept_spans
+from treadle.analysis.regions import swept_spans
 from treadle.arith.analyzer import Analyzer
 from treadle.arith.spans import Span
 from treadle.ir.expr import ZERO, Address, Buffer, Expr, Var
@@ -51,7 +51,7 @@ def _plan(found: Footprint, buffer: Buffer, own_depth: int, addressed: bool) -> 
     owner = loops[depth - 1] if depth > own_depth else None
     if buffer.strides or any(access.is_foreign for access in accesses) or (addressed and depth == 0):
         return Compaction(buffer, (ZERO,) * len(buffer.shape), owner)
-    analyzer = outer_site(accesses[0].site, depth).analyzer
+    analyzer = accesses[0].site.outer(depth).analyzer
     boxes = [_smaller(analyzer, span, size, loops) for span, size in zip(swept_spans(accesses, depth), buffer.shape)]
     smaller = replace(buffer, shape=tuple(extent for _, extent in boxes))
     return Compaction(smaller, tuple(start for start, _ in boxes), owner)

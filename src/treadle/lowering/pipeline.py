@@ -8,6 +8,7 @@ from treadle.lowering.approximations import approximate_functions
 from treadle.lowering.blocks import remove_blocks
 from treadle.lowering.bounds import check_bounds
 from treadle.lowering.compaction import compact_buffers, plan_compaction
+from treadle.lowering.data import mark_data
 from treadle.lowering.half import widen_half_precision
 from treadle.lowering.promotion import promote_accumulators
 from treadle.lowering.versioning import version_loops
@@ -21,6 +22,7 @@ def lower(func: PrimFunc) -> PrimFunc:
     """
     plan = plan_compaction(func)  # on the very blocks that were verified, so that it finds the same proofs
     body = remove_blocks(func.body)
+    body = mark_data(body, func)
     analyzer = Analyzer()
     body = check_bounds(body, analyzer)  # before compaction, which trusts the indices and forgets the shapes
     body = compact_buffers(body, plan)
@@ -28,5 +30,5 @@ def lower(func: PrimFunc) -> PrimFunc:
     body = promote_accumulators(body)
     body = widen_half_precision(body)
     body = approximate_functions(body)
-    body, workspace = place_buffers(body)
+    body, workspace = place_buffers(body, func)
     return replace(func, body=body).with_attr("workspace", workspace)

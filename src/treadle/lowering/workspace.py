@@ -7,8 +7,8 @@ from treadle import dtype as dt
 from treadle.arith.analyzer import simplify
 from treadle.errors import UnsupportedError
 from treadle.ir.expr import ZERO, Buffer, Call, Const, Expr, Var, ceildiv, maximum, product, static
-from treadle.ir.stmt import Allocate, Body, For, Let, LoopKind, Stmt
-from treadle.ir.visit import map_bodies, walk
+from treadle.ir.stmt import Allocate, Body, For, LoopKind, PrimFunc, Stmt
+from treadle.ir.visit import map_bodies
 from treadle.runtime.abi import ALIGNMENT
 
 _STACK_BUFFER_BYTES = 4096
@@ -25,17 +25,17 @@ def allocated_bytes(buffer: Buffer) -> Expr:
     return simplify(ceildiv(maximum(count, 0) * dt.itemsize(buffer.dtype), ALIGNMENT) * ALIGNMENT)
 
 
-def place_buffers(body: Body) -> tuple[Body, Expr]:
+def place_buffers(body: Body, func: PrimFunc) -> tuple[Body, Expr]:
     """The body with offsets on its large allocations, and the size of the workspace.
 
     Each thread has its own part for what a parallel loop allocates. A parallel loop inside another becomes serial.
     """
-    local = {stmt.var for stmt in walk(body) if isinstance(stmt, For | Let)}
-    body, size = _place(body, ZERO, local, False)
+    given = {param for param in (*func.params, *func.implicit_sizes) if isinstance(param, Var)}
+    body, size = _place(body, ZERO, given, False)
     return body, simplify(size)
 
 
-def _place(body: Body, base: Expr, local: set[Var], threaded: bool) -> tuple[Body, Expr]:
+def _place(body: Body, base: Expr, given: set[Var], threaded: bool) -> tuple[Body, Expr]:
     """Lays buffers out from `base` on, like a stack. Also gives the bytes needed."""
     result: list[Stmt] = []
     used: Expr = ZERO
@@ -43,21 +43,21 @@ def _place(body: Body, base: Expr, local: set[Var], threaded: bool) -> tuple[Bod
 
     def nested(inner: Body) -> Body:
         nonlocal peak
-        inner, size = _place(inner, base if used is ZERO else base + used, local, threaded)
+        inner, size = _place(inner, base if used is ZERO else base + used, given, threaded)
         peak = maximum(peak, used + size) if size is not ZERO else peak
         return inner
 
     for stmt in body:
         if isinstance(stmt, Allocate):
             size = allocated_bytes(stmt.buffer)
-            if not size.pure or not size.vars.isdisjoint(local):
+            if not size.pure or not size.vars <= given:
                 raise UnsupportedError(f"the shape of {stmt.buffer.name} varies within the call; give it its largest")
             if size.vars or (static(size) or 0) > _STACK_BUFFER_BYTES:
                 stmt, used = Allocate(stmt.buffer, simplify(base + used)), used + size
         elif isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL and not threaded:
-            inner, share = _place(stmt.body, ZERO, local, True)
+            inner, share = _place(stmt.body, ZERO, given, True)
             if share is not ZERO:
-                inner = _place(stmt.body, base + used + Call("thread_index", (), dt.INDEX) * share, local, True)[0]
+                inner = _place(stmt.body, base + used + Call("thread_index", (), dt.INDEX) * share, given, True)[0]
                 peak = maximum(peak, used + Call("thread_count", (), dt.INDEX) * share)
             stmt = replace(stmt, body=inner)
         elif isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:

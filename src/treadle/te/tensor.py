@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -54,6 +55,7 @@ class Reduce(Expr):
         self.combine, self.identity, self.source, self.axis = combine, identity, source, axis
         self.condition, self.value_index = condition, value_index
         self.dtype, self.operands, self.pure = source[value_index].dtype, (*source, *identity, condition), False
+        self.exact, self.scale = False, math.inf
         self.vars = frozenset().union(*(operand.vars for operand in self.operands))
 
     def __repr__(self) -> str:

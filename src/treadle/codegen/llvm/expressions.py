@@ -26,7 +26,7 @@ class Expressions:
         self.frame, self.out = frame, frame.out
         self.values: dict[Var | Buffer, Value] = {}
         self.unrolled: dict[Var, Linear] = {}
-        """What the variables of unrolled and vectorised loops are in this copy of the body."""
+        """What the variables of unrolled and vectorised loops, and named indices, are in this copy of the body."""
         self.lane, self.lanes, self.mask = Var("lane"), 1, YES
         self._stacked: dict[Buffer, int] = {}  # how many values each element holds: one for each lane around it
         self._slots: dict[tuple[Buffer, int], Value] = {}
@@ -41,8 +41,11 @@ class Expressions:
         self._done = {}
 
     def define(self, var: Var, value: Expr) -> None:
-        self.values[var] = self.value(value)
-        self._lets += 1
+        if var.exact and value.exact and var.dtype == dt.INDEX:  # as a sum, it can still give a contiguous access
+            self.unrolled[var] = self.index(value)
+        else:
+            self.values[var] = self.value(value)
+            self._lets += 1
 
     def allocate(self, buffer: Buffer, size: int) -> None:
         """On the stack, where the copies of a body take turns in one slot."""
@@ -182,10 +185,8 @@ class Expressions:
         """Whether `expr`, which reads memory, may be held as a vector."""
         if self.mask is not YES or self.lanes in self._stacked.values():
             return True
-        return any(
-            self.lane in self.unrolled[var].terms if var in self.unrolled else self.values[var].lanes > 1
-            for var in expr.vars
-        )
+        atoms = (atom for var in expr.vars for atom in (self.unrolled[var].terms if var in self.unrolled else (var,)))
+        return any(self.values[var].lanes > 1 for atom in atoms for var in atom.vars)
 
     def store(self, element: Load, value: Value) -> None:
         memory.store(self.out, self._place(element), value)

@@ -8,6 +8,7 @@ import pytest
 from small_models import agrees, perceptron
 
 from treadle.driver import cache, compile
+from treadle.frontend.onnx.importer import from_onnx
 from treadle.runtime.artifact import ArtifactWriter
 
 
@@ -41,6 +42,13 @@ def test_what_affects_the_code_is_in_the_key(tmp_path, monkeypatch):
     assert compiles_anew(path, reference)
     monkeypatch.setattr(cache, "_compiler_digest", lambda: "another compiler")
     assert compiles_anew(path, reference)
+
+
+@pytest.mark.parametrize("form", [lambda proto: proto, from_onnx], ids=["proto", "module"])
+def test_a_model_in_memory_is_known_by_its_contents(form):
+    for seed, anew in ((0, True), (0, False), (1, True)):
+        proto, reference = perceptron(rows=8, layers=1, seed=seed)
+        assert compiles_anew(form(proto), reference) == anew
 
 
 def test_external_weights_are_in_the_key(tmp_path):

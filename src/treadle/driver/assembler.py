@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import IO
@@ -78,7 +79,7 @@ class Assembler:
             kernels=kernels,
             source_files=dict(source_files),
         )
-        artifact = writer.finish(manifest, [host_code, *(unit.code for unit in units)])
+        artifact = writer.finish(manifest, [host_code, *(unit.object_file() for unit in units)])
         return Artifact(artifact.manifest, artifact.objects, [*self._reused.weights, *artifact.weights])
 
     def _stored_args(self, call: KernelCall) -> list[Value]:
@@ -97,10 +98,13 @@ class Assembler:
 
         names = NameSupply(["main", *(unit.record["name"] for _, unit in self._reused.kernels.values())])
         compiled: dict[str, tuple[Unit, Packing]] = {}
-        for done, ((_, constants, arg_count), group) in enumerate(groups.items()):
-            self._progress("compiling kernels", done, len(groups))
-            unit = compile_unit(names.fresh(group[0]), self._mod[group[0]], constants, arg_count, self._target, threads)
-            compiled |= dict.fromkeys(group, unit)
+        with ThreadPoolExecutor(1, "treadle-llvm") as llvm:
+            for done, ((_, constants, count), group) in enumerate(groups.items()):
+                self._progress("compiling kernels", done, len(groups))
+                name, func = names.fresh(group[0]), self._mod[group[0]]
+                compiled |= dict.fromkeys(
+                    group, compile_unit(name, func, constants, count, self._target, threads, llvm)
+                )
         self._progress("compiling kernels", len(groups), len(groups))
         return compiled
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import gc
+import hashlib
 import os
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -28,11 +31,11 @@ _LARGE_MODEL_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class _Entry:
-    """The place in the cache for a model's file, as that file was when it was hashed."""
+    """A model's place in the cache. If the model is a `file`, `state` is how that was when it was hashed."""
 
     path: Path
-    model: Path
-    model_state: list[int] | None
+    file: Path | None = None
+    state: list[int] | None = None
 
     def load(self) -> Artifact | None:
         artifact = cache.load(self.path)
@@ -41,8 +44,16 @@ class _Entry:
         digests = artifact.manifest["source_files"]
         return artifact if self.digests(list(digests)) == digests else None
 
-    def digests(self, names: Sequence[str]) -> dict[str, str | None]:
-        return {name: cache.file_digest(self.model.parent / name) for name in names}
+    def digests(self, weight_files: Sequence[str]) -> dict[str, str | None]:
+        """By their paths from the model's folder. A model in memory has its weights in its own digest."""
+        if self.file is None:
+            return {}
+        names = (name.removeprefix(os.path.join(self.file.parent, "")) for name in weight_files)
+        return {name: cache.file_digest(self.file.parent / name) for name in names}
+
+    @property
+    def is_current(self) -> bool:
+        return self.file is None or cache.file_state(self.file) == self.state
 
 
 def compile(
@@ -74,16 +85,27 @@ def compile(
 
 
 def _cache_entry(model: Any, target: Target, shapes: Any, outputs: Any) -> _Entry | None:
-    """Only a file has one. Malformed options have none either: they are the importer's to refuse."""
-    if not isinstance(model, str | os.PathLike):
-        return None
+    """Malformed models and options have none: they are the importer's to refuse."""
     try:
         options = _plain(sorted(shapes.items()) if isinstance(shapes, Mapping) else shapes), _plain(outputs)
     except TypeError:
         return None
-    path = Path(model).absolute()
-    state, digest = cache.file_state(path), cache.file_digest(path)
-    return None if digest is None else _Entry(cache.entry_path(digest, str(target), options), path, state)
+    file = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+    state, digest = (cache.file_state(file), cache.file_digest(file)) if file else (None, _content_digest(model))
+    return None if digest is None else _Entry(cache.entry_path(digest, str(target), options), file, state)
+
+
+def _content_digest(model: Any) -> str | None:
+    from treadle.ir.module import Module
+    from treadle.ir.printer import print_script
+
+    if isinstance(model, Module):
+        script = print_script(model, lambda constant: constant.digest)
+        return "module " + hashlib.sha256(ascii(script).encode()).hexdigest()
+    if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
+        with suppress(Exception):  # protobuf has several ways to say that a message is over 2 GB
+            return "proto " + hashlib.sha256(model.SerializeToString()).hexdigest()
+    return None
 
 
 def _plain(option: Any) -> Any:
@@ -104,12 +126,8 @@ def _compile(
 
     progress("importing", 0, 1)
     mod = _as_module(model, shapes, outputs)
-    path, digests = None, {}
-    if entry is not None:
-        folder = os.path.join(entry.model.parent, "")
-        digests = entry.digests([file.removeprefix(folder) for file in mod.attrs["source_files"]])
-        if cache.file_state(entry.model) == entry.model_state and all(digests.values()):
-            path = entry.path
+    digests = entry.digests(mod.attrs.get("source_files", ())) if entry else {}
+    path = entry.path if entry and entry.is_current and all(digests.values()) else None
     progress("importing", 1, 1)
     progress("optimizing", 0, 1)
     mod = get_pipeline(target)(mod)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from functools import cached_property
 
 from treadle import schedules
 from treadle.codegen.llvm.module import emit_llvm
@@ -23,8 +25,11 @@ class Unit:
     """A compiled function. `interface` has its parameters and the size of its workspace."""
 
     record: UnitRecord
-    code: bytes
+    code: bytes | Future[bytes]
     interface: PrimFunc
+
+    def object_file(self) -> bytes:
+        return self.code if isinstance(self.code, bytes) else self.code.result()
 
 
 @dataclass(frozen=True)
@@ -35,17 +40,26 @@ class Packing:
     `unpackers` has, for each prepared array that is a plain copy, its source and the script that reverses the copy.
     """
 
-    prepare: Function | None
+    prepare: PrimFunc | None
     sources: Sequence[int]
     prepared: Sequence[Buffer]
     kept: Sequence[int]
     unpackers: Mapping[Buffer, tuple[int, str]]
+    threads: int
+
+    @cached_property
+    def native(self) -> Function | None:
+        """It runs on this machine, whatever the model is compiled for. Optimizing it would cost more than it saved."""
+        return self.prepare and Function(self.prepare, Target(), "prepare", self.threads, optimize=False)
 
 
 def compile_unit(
-    name: str, func: PrimFunc, constants: Sequence[int], arg_count: int, target: Target, threads: int
+    name: str, func: PrimFunc, constants: Sequence[int], arg_count: int, target: Target, threads: int, llvm: Executor
 ) -> tuple[Unit, Packing]:
-    """The first `arg_count` buffers are arguments, and the parameters at the positions `constants` are constant."""
+    """The first `arg_count` buffers are arguments, and the parameters at the positions `constants` are constant.
+
+    LLVM runs on `llvm`, so that the next kernel can be scheduled meanwhile.
+    """
     sch = Schedule(func)
     if not func.is_scheduled:
         schedules.apply(sch, target, constants=tuple(constants))
@@ -60,7 +74,7 @@ def compile_unit(
         interface=interface.script(),
         trace=sch.trace.as_json(),
     )
-    unit = Unit(record, compile_object(emit_llvm({name: lowered}, target), target), interface)
+    unit = Unit(record, llvm.submit(compile_object, emit_llvm({name: lowered}, target), target), interface)
     return unit, _packing(hoisted, scheduled.buffers[:arg_count], threads)
 
 
@@ -70,7 +84,6 @@ def _packing(hoisted: Hoisted, args: Sequence[Buffer], threads: int) -> Packing:
         undo = reversed_copy(hoisted.nests[buffer])
         if undo is not None and undo.buffers[1] in hoisted.sources:
             unpackers[buffer] = args.index(undo.buffers[1]), undo.script()
-    # It runs now, on this machine, whatever the model is compiled for. Optimizing it would cost more than it saved.
-    prepare = Function(hoisted.prepare, Target(), "prepare", threads, optimize=False) if hoisted.prepare else None
     kept = [index for index, buffer in enumerate(args) if buffer in hoisted.kernel.params]
-    return Packing(prepare, [args.index(source) for source in hoisted.sources], hoisted.prepared, kept, unpackers)
+    sources = [args.index(source) for source in hoisted.sources]
+    return Packing(hoisted.prepare, sources, hoisted.prepared, kept, unpackers, threads)

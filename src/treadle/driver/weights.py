@@ -47,12 +47,12 @@ class WeightStore:
         return self._records[constant]["place"]
 
     def _pack(self, packing: Packing, args: Sequence[Value]) -> list[Place]:
-        if packing.prepare is None:
+        if packing.native is None:
             return []
         constants = {index: arg for index, arg in enumerate(args) if isinstance(arg, Constant)}
-        sources = zip(packing.sources, packing.prepare.lowered.buffers)
+        sources = zip(packing.sources, packing.native.lowered.buffers)
         arrays = [np.zeros(_shape(buffer), dt.to_numpy(buffer.dtype)) for buffer in packing.prepared]
-        packing.prepare(*(constants[index].numpy().reshape(_shape(buffer)) for index, buffer in sources), *arrays)
+        packing.native(*(constants[index].numpy().reshape(_shape(buffer)) for index, buffer in sources), *arrays)
         places = dict(zip(packing.prepared, map(self._add, arrays)))
         for buffer, (index, script) in packing.unpackers.items():
             if constants[index] not in self._records:

@@ -38,6 +38,7 @@ def matmul(kernel: Kernel, handle: BlockRV) -> None:
 
     nest = _tile(kernel, handle, product, plan)
     sch.reverse_compute_at(epilogue, nest.home)
+    same_panel = size(*map(kernel.extent, nest.rows)) if plan.order is Order.PANELS and not nest.blocks else 1
     # A thread stages for itself what only its task reads, and so finds that in its own cache.
     stages_left = staged is not None and plan.order is not Order.PANELS
     packs_right = not constant and (plan.order is Order.BATCH or (plan.order is Order.PANELS and not nest.rows))
@@ -62,7 +63,6 @@ def matmul(kernel: Kernel, handle: BlockRV) -> None:
     if threaded:
         run_on_threads(kernel, task)
     if packer is not None and constant and plan.prefetch:
-        same_panel = size(*map(kernel.extent, nest.rows)) if plan.order is Order.PANELS and not nest.blocks else 1
         index = kernel.read_index(handle, kernel.outputs(packer)[0])
         sch.prefetch(handle, index, (around + nest.blocks)[-1], at=nest.summed[-1], offset=same_panel)
 

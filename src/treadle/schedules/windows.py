@@ -80,8 +80,8 @@ def window(kernel: Kernel, handle: BlockRV) -> None:
         fill_panels(kernel, packer, weights, across.var, width)
     for each in (init, epilogue):
         unroll_tile(kernel, each, len(sch.get_loops(each)) - 1 - len(inner))
-    short = [volume(summed_axes) <= _UNROLLED_TAPS] * len(summed) + [taps <= _UNROLLED_TAPS]
-    unroll_tile(kernel, handle, sum(short) + sliding + 1)
+    # One row of the window is written out. All of it would take a copy of the code for each corner and edge.
+    unroll_tile(kernel, handle, (taps <= _UNROLLED_TAPS) + sliding + 1)
     if threaded:
         run_on_threads(kernel, task)
 

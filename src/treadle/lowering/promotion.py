@@ -7,8 +7,8 @@ from dataclasses import replace
 from treadle.analysis.structure import store_accumulation
 from treadle.arith.analyzer import Analyzer
 from treadle.arith.inverse import left_inverse
-from treadle.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, conjunction, product, static
-from treadle.ir.stmt import Allocate, Body, For, If, LoopKind, Stmt, Store
+from treadle.ir.expr import TRUE, ZERO, Buffer, Call, Const, Expr, Load, conjunction, product, static
+from treadle.ir.stmt import Allocate, Body, Evaluate, For, If, LoopKind, Stmt, Store
 from treadle.ir.visit import bottom_up, map_bodies, with_fresh_definitions
 
 _MOST_ELEMENTS = 512
@@ -23,9 +23,9 @@ def promote_accumulators(body: Body) -> Body:
 def _promote(stmt: Stmt) -> Body:
     loops: list[For] = []
     inner = stmt
-    while isinstance(inner, For) and len(inner.body) == 1:
+    while isinstance(inner, For) and inner.body and all(map(_is_prefetch, inner.body[:-1])):
         loops.append(inner)
-        inner = inner.body[0]
+        inner = inner.body[-1]
     if not (loops and isinstance(inner, Store) and store_accumulation(inner)):
         return ()
     element = Load(inner.buffer, inner.indices)
@@ -50,6 +50,10 @@ def _promote(stmt: Stmt) -> Body:
     return body if runs is TRUE else (If(runs, body),)
 
 
+def _is_prefetch(stmt: Stmt) -> bool:
+    return isinstance(stmt, Evaluate) and isinstance(stmt.value, Call) and stmt.value.op == "prefetch"
+
+
 def _is_written_out(loop: For) -> bool:
     return (
         loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and loop.start is ZERO and isinstance(loop.extent, Const)
@@ -57,11 +61,13 @@ def _is_written_out(loop: For) -> bool:
 
 
 def _nest(loops: list[For], store: Store) -> Body:
+    """The loops, with `store` in place of the last statement of the innermost."""
     body: Body = (store,)
     for loop in reversed(loops):
-        body = (replace(loop, body=body),)
+        body = (replace(loop, body=(*loop.body[:-1], *body)),)
     return body
 
 
 def _copy(tile: list[For], target: Load, source: Expr) -> Body:
-    return with_fresh_definitions(_nest(tile, Store(target.buffer, target.indices, source)))
+    bare = [replace(loop, body=()) for loop in tile]
+    return with_fresh_definitions(_nest(bare, Store(target.buffer, target.indices, source)))

@@ -23,7 +23,12 @@ from treadle.schedules.steps import epilogue_of, fused, is_worth_threads, run_on
 
 
 def is_matmul(kernel: Kernel, handle: BlockRV) -> bool:
-    return as_product(kernel.block(handle)) is not None
+    """A vector by the rows of a matrix that changes is left to be dot products: packing would cost as much again."""
+    product = as_product(kernel.block(handle))
+    if product is None:
+        return False
+    along_rows = stride(product.right, product.reduction[-1].var) == 1
+    return product.rows > 1 or not along_rows or kernel.is_constant(product.right.buffer)
 
 
 def matmul(kernel: Kernel, handle: BlockRV) -> None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
 
 from treadle import dtype as dt
-from treadle.arith.analyzer import Analyzer, negate
+from treadle.arith.analyzer import Analyzer, in_range, negate
 from treadle.ir.expr import (
     ZERO,
     Address,
+    Binary,
     Buffer,
     Call,
     Element,
@@ -22,7 +22,7 @@ from treadle.ir.expr import (
     conjunction,
     conjuncts,
 )
-from treadle.ir.stmt import Axis, AxisKind, Block, Body, For, If, Let, Match, PrimFunc, Stmt, Store, While
+from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, Body, For, If, Let, Match, PrimFunc, Stmt, Store, While
 from treadle.ir.visit import own_expressions, substitution
 
 Range = tuple[Var, Expr, Expr]
@@ -30,6 +30,15 @@ Range = tuple[Var, Expr, Expr]
 
 UNKNOWN: Expr = Call("call_extern", (), dt.INDEX)
 """Stands for an index or a condition that depends on data. It is not pure, so nothing is proved from it."""
+
+POINTS = Buffer("points", ())
+"""The buffer of an access that stands for points of some other space, such as the instances of a block."""
+
+
+@cache
+def symbol(axis: int) -> Var:
+    """Stands for any index on an axis. Always the same variable, so that what is proved about it can be remembered."""
+    return Var("index")
 
 
 @lru_cache(maxsize=256)
@@ -40,18 +49,31 @@ def analyzer_for(ranges: tuple[Range, ...], conditions: tuple[Expr, ...] = ()) -
     return Analyzer().within(*ranges)
 
 
+def lies_within(analyzer: Analyzer, index: Expr, start: Expr, extent: Expr) -> bool:
+    """Proves `in_range` without building the condition, which would take longer than most proofs."""
+    if not (index.pure and start.pure and extent.pure):
+        return False
+    offset = analyzer.linear(index) - analyzer.linear(start)
+    quickly = analyzer.nonnegative(offset) and analyzer.nonnegative(analyzer.linear(extent) - offset - 1)
+    return quickly or analyzer.prove(in_range(index, extent, start))
+
+
 def axis_ranges(axes: Iterable[Axis]) -> tuple[Range, ...]:
     return tuple((axis.var, axis.start, axis.extent) for axis in axes)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Site:
-    """Where something happens: under which loops, and on what conditions. Block axes are written out as loops."""
+    """Where something happens: under which loops, and on what conditions. Block axes are written out as loops.
+
+    Sites and accesses compare by the iterations and elements that they stand for, not by their place in the text.
+    A proof about them therefore outlives a rewrite of the statements around.
+    """
 
     given: tuple[Range, ...] = ()
     loops: tuple[Range, ...] = ()
     conditions: tuple[Expr, ...] = ()
-    path: tuple[Stmt, ...] = ()
+    path: tuple[Stmt, ...] = field(default=(), compare=False)
 
     @cached_property
     def analyzer(self) -> Analyzer:
@@ -74,10 +96,14 @@ class Site:
         return len(self.loops)
 
     def assuming(self, condition: Expr) -> Site:
-        return replace(self, conditions=(*self.conditions, *conjuncts(condition)))
+        return Site(self.given, self.loops, (*self.conditions, *conjuncts(condition)), self.path)
+
+    def outer(self, depth: int) -> Site:
+        """What is known in the body of the outer `depth` loops, whatever guards lie deeper."""
+        return Site(self.given, self.loops[:depth])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Access:
     """A read or a write. `position` orders accesses as one pass through the text would make them."""
 
@@ -85,7 +111,25 @@ class Access:
     indices: tuple[Expr, ...]
     is_write: bool
     site: Site
-    position: int
+    position: int = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.buffer.name}[{', '.join(map(str, self.indices))}]"
+
+    @property
+    def author(self) -> str:
+        """Who makes the access, as a message says it."""
+        return f'block "{self.site.block.name}"' if self.site.block else "a statement outside any block"
+
+    @property
+    def in_bounds(self) -> Expr:
+        """The condition that the element exists."""
+        return conjunction(in_range(index, size) for index, size in zip(self.indices, self.buffer.shape))
+
+    @property
+    def is_always_in_bounds(self) -> bool:
+        analyzer = self.site.analyzer
+        return all(lies_within(analyzer, index, ZERO, size) for index, size in zip(self.indices, self.buffer.shape))
 
     @property
     def is_foreign(self) -> bool:
@@ -94,9 +138,9 @@ class Access:
 
 
 class Footprint:
-    """The accesses of a function, or of a block in terms of its own axes. Matched buffers give way to their sources."""
+    """The accesses of some statements, counted from `start`. Matched buffers give way to their sources."""
 
-    def __init__(self, root: PrimFunc | Block | Body) -> None:
+    def __init__(self, body: Body = (), start: int = 0) -> None:
         self.accesses: list[Access] = []
         self.by_buffer: dict[Buffer, list[Access]] = {}
         self.instances: dict[object, Access] = {}
@@ -105,25 +149,42 @@ class Footprint:
         """The site of each loop's body."""
         self.locals: set[Var] = set()
         """The variables that `Let` defines."""
+        self.allocated: set[Buffer] = set()
         self.private_depths: dict[Buffer, int] = {}
         """What `coverage.private_depth` has worked out so far."""
+        self._start = start
         self._values: dict[Var, Expr] = {}
         self._expand = substitution(self._values)
         self._matches: dict[Buffer, Match] = {}
-        if isinstance(root, Block):
-            self._enter(root, Site(axis_ranges(root.axes)))
-        else:
-            self._visit(root if isinstance(root, tuple) else root.body, Site())
+        self._visit(body, Site())
 
     def under(self, *stmts: Stmt) -> list[Access]:
         wanted = set(stmts)
         return [access for access in self.accesses if not wanted.isdisjoint(access.site.path)]
+
+    def inside(self, loop: For) -> list[Access]:
+        """The accesses of a loop's body. Its range is read before it starts."""
+        return [access for access in self.under(loop) if access.site.path[-1] is not loop]
 
     def reads(self, buffer: Buffer) -> list[Access]:
         return [access for access in self.by_buffer.get(buffer, ()) if not access.is_write]
 
     def writes(self, buffer: Buffer) -> list[Access]:
         return [access for access in self.by_buffer.get(buffer, ()) if access.is_write]
+
+    def outside(self, write: bool) -> list[Buffer]:
+        """The buffers written, or read, that the statements do not allocate, in order of first use."""
+        used = (access.buffer for access in self.accesses if access.is_write == write)
+        return [buffer for buffer in dict.fromkeys(used) if buffer not in self.allocated]
+
+    def _append(self, later: Footprint) -> None:
+        self.accesses += later.accesses
+        for buffer, accesses in later.by_buffer.items():
+            self.by_buffer.setdefault(buffer, []).extend(accesses)
+        self.instances |= later.instances
+        self.loop_sites |= later.loop_sites
+        self.locals |= later.locals
+        self.allocated |= later.allocated
 
     def _bind(self, values: Mapping[Var, Expr]) -> None:
         self._values.update(values)
@@ -132,47 +193,61 @@ class Footprint:
     def _visit(self, body: Body, outer: Site) -> None:
         for stmt in body:
             site = Site(outer.given, outer.loops, outer.conditions, (*outer.path, stmt))
-            if isinstance(stmt, Block):
-                self._read(stmt.predicate, site)
-                site = site.assuming(self._expand(stmt.predicate))
-                for axis in stmt.axes:
-                    self._read(axis.value, site)
-                values = {axis.var: self._expand(axis.value) for axis in stmt.axes}
-                point = Access(Buffer(stmt.name, ()), tuple(values.values()), True, site, len(self.accesses))
-                self.instances[stmt.identity] = point
-                self._bind(values)
-                self._enter(stmt, site)
-                continue
-            if isinstance(stmt, While):  # a loop of unknown length, whose body may not run at all
-                site = replace(site, loops=(*site.loops, (Var("while"), ZERO, UNKNOWN)))
-            seen: set[Expr] = set()
-            for expr in own_expressions(stmt):
-                self._read(expr, site, seen)
             match stmt:
-                case Store():
-                    self._record(stmt.buffer, stmt.indices, True, site)
-                case Let():
-                    self.locals.add(stmt.var)
-                    self._bind({stmt.var: self._expand(stmt.value)})
                 case For():
+                    self._read_all((stmt.start, stmt.extent), site)
                     loop = stmt.var, self._expand(stmt.start), self._expand(stmt.extent)
                     self.loop_sites[stmt.var] = Site(site.given, (*site.loops, loop), site.conditions, site.path)
                     self._visit(stmt.body, self.loop_sites[stmt.var])
+                case Block():
+                    self._visit_block(stmt, site)
+                case Store():
+                    self._read_all((*stmt.indices, stmt.value), site)
+                    self._record(stmt.buffer, stmt.indices, True, site)
+                case Allocate():
+                    self._read_all(stmt.buffer.shape, site)
+                    self.allocated.add(stmt.buffer)
+                case Let():
+                    self._read_all((stmt.value,), site)
+                    self.locals.add(stmt.var)
+                    self._bind({stmt.var: self._expand(stmt.value)})
                 case If():
+                    self._read_all((stmt.condition,), site)
                     self._visit(stmt.body, site.assuming(self._expand(stmt.condition)))
                     self._visit(stmt.otherwise, site.assuming(negate(self._expand(stmt.condition))))
-                case While():
+                case While():  # a loop of unknown length, whose body may not run at all
+                    site = replace(site, loops=(*site.loops, (Var("while"), ZERO, UNKNOWN)))
+                    self._read_all((stmt.condition,), site)
                     self._visit(stmt.body, site)
+                case _:
+                    self._read_all(own_expressions(stmt), site)
 
-    def _enter(self, block: Block, site: Site) -> None:
-        self._matches.update({match.buffer: match for match in block.matches})
-        if block.init:
-            first = conjunction(axis.var == axis.start for axis in block.axes_of(AxisKind.REDUCE))
-            self._visit(block.init, site.assuming(self._expand(first)))
-        self._visit(block.body, site)
+    def _visit_block(self, block: Block, site: Site) -> None:
+        self._read_all((block.predicate,), site)
+        site = site.assuming(self._expand(block.predicate))
+        self._read_all([axis.value for axis in block.axes], site)
+        values = {axis.var: self._expand(axis.value) for axis in block.axes}
+        position = self._start + len(self.accesses)
+        self.instances[block.identity] = Access(POINTS, tuple(values.values()), True, site, position)
+        self._bind(values)
+        summed = axis_ranges(block.axes_of(AxisKind.REDUCE))
+        self._enter(summed, block.matches, block.init, block.body, site)
 
-    def _read(self, expr: Expr, site: Site, seen: set[Expr] | None = None) -> None:
-        seen = set() if seen is None else seen
+    def _enter(self, summed: tuple[Range, ...], matches: tuple[Match, ...], init: Body, body: Body, site: Site) -> None:
+        for match in matches:
+            self._read_all(match.source.starts, site)
+            self._matches[match.buffer] = match
+        if init:
+            first = conjunction(Binary("==", self._expand(var), self._expand(start)) for var, start, _ in summed)
+            self._visit(init, site.assuming(first))
+        self._visit(body, site)
+
+    def _read_all(self, exprs: Iterable[Expr], site: Site) -> None:
+        seen: set[Expr] = set()
+        for expr in exprs:
+            self._read(expr, site, seen)
+
+    def _read(self, expr: Expr, site: Site, seen: set[Expr]) -> None:
         if expr.pure or expr in seen or (isinstance(expr, Call) and expr.op == "prefetch"):
             return
         seen.add(expr)
@@ -182,7 +257,8 @@ class Footprint:
             self._read(expr.otherwise, site.assuming(negate(condition)), set(seen))
             return
         for operand in expr.operands:
-            self._read(operand, site, seen)
+            if not operand.pure:
+                self._read(operand, site, seen)
         if isinstance(expr, Load):
             self._record(expr.buffer, expr.indices, False, site)
         elif isinstance(expr, Address):
@@ -197,7 +273,7 @@ class Footprint:
 
     def _record(self, buffer: Buffer, indices: tuple[Expr, ...], is_write: bool, site: Site) -> None:
         buffer, indices = resolve_match(self._matches, buffer, indices)
-        access = Access(buffer, tuple(map(self._expand, indices)), is_write, site, len(self.accesses))
+        access = Access(buffer, tuple(map(self._expand, indices)), is_write, site, self._start + len(self.accesses))
         self.accesses.append(access)
         self.by_buffer.setdefault(buffer, []).append(access)
 
@@ -213,17 +289,35 @@ def resolve_match(
     return buffer, indices
 
 
-_recent: WeakKeyDictionary[PrimFunc, Footprint] = WeakKeyDictionary()
-
-
 def footprint(root: PrimFunc | Block) -> Footprint:
-    """Remembered for the function last asked about, which the checks of one primitive share."""
-    if isinstance(root, Block):
-        return Footprint(root)
-    found = _recent.get(root)
-    if found is None:
-        _recent.clear()
-        found = _recent[root] = Footprint(root)
+    """The accesses of a function, or of one instance of a block in terms of its own axes. Shared: do not change it."""
+    if isinstance(root, PrimFunc):
+        return _of_function(root.body)
+    summed = axis_ranges(root.axes_of(AxisKind.REDUCE))
+    return _of_block(axis_ranges(root.axes), summed, root.matches, root.init, root.body)
+
+
+_of_nest = lru_cache(maxsize=128)(Footprint)
+
+
+@lru_cache(maxsize=4)
+def _of_function(body: Body) -> Footprint:
+    """Put together from its nests, most of which a primitive leaves as they were."""
+    if any(isinstance(stmt, Let) for stmt in body):  # then a nest does not stand alone
+        return Footprint(body)
+    found = Footprint()
+    for stmt in body:
+        found._append(_of_nest((stmt,), len(found.accesses)))
+    return found
+
+
+@lru_cache(maxsize=64)
+def _of_block(
+    axes: tuple[Range, ...], summed: tuple[Range, ...], matches: tuple[Match, ...], init: Body, body: Body
+) -> Footprint:
+    """Takes the parts of a block that stay the same when its loops change."""
+    found = Footprint()
+    found._enter(summed, matches, init, body, Site(axes))
     return found
 
 

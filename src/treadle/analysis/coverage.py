@@ -1,13 +1,14 @@
 """Proofs that what is read has been written first, and from them, how long a buffer must live."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
-from treadle.analysis.accesses import Access, Footprint, Range, Site
+from treadle.analysis.accesses import POINTS, Access, Footprint, Range, Site, symbol
 from treadle.arith.analyzer import Analyzer, in_range
 from treadle.arith.inverse import solve
-from treadle.ir.expr import ZERO, Binary, Buffer, Expr, Var, conjunction, conjuncts
+from treadle.ir.expr import ZERO, Binary, Buffer, Expr, conjuncts
 from treadle.ir.stmt import Stmt
-from treadle.ir.visit import substitution
+from treadle.ir.visit import same, substitution
 
 
 def conditions_to_reach(write: Access, read: Access, depth: int, in_order: bool = True) -> list[Expr]:
@@ -26,7 +27,7 @@ def conditions_to_reach(write: Access, read: Access, depth: int, in_order: bool 
     for var, (start, _) in running.items():
         guess.setdefault(var, var if var in same_iteration else substitution(guess)(start))
     there = substitution(guess)
-    needed = [Binary("==", there(index), wanted) for index, wanted in zip(write.indices, read.indices)]
+    needed: list[Expr] = [Binary("==", there(index), wanted) for index, wanted in zip(write.indices, read.indices)]
     for var, (start, extent) in running.items():
         needed += conjuncts(in_range(guess[var], there(extent), there(start)))
     needed += [there(condition) for condition in write.site.conditions]
@@ -37,55 +38,65 @@ def _pins_a_loop(condition: Expr) -> bool:
     return isinstance(condition, Binary) and condition.op == "==" and condition.a.dtype == "int64"
 
 
+@lru_cache(maxsize=1024)
 def reaches(write: Access, read: Access, depth: int, analyzer: Analyzer | None = None, in_order: bool = True) -> bool:
+    """Whether `conditions_to_reach` hold wherever the read happens, or wherever `analyzer` applies."""
+    if _same_iteration(write, read):
+        return True
     analyzer = analyzer or read.site.analyzer
     return all(c.pure and analyzer.prove(c) for c in conditions_to_reach(write, read, depth, in_order))
 
 
-def every_point(ranges: Sequence[Range], indices: Sequence[Expr], around: Site | None = None) -> Access:
+def _same_iteration(write: Access, read: Access) -> bool:
+    """Whether each iteration that reads has also written the very same element."""
+    unconditional = not write.site.conditions and write.site.shared_depth(read.site) == len(write.site.loops)
+    return unconditional and same(write.indices, read.indices) and all(index.pure for index in write.indices)
+
+
+def every_point(ranges: Sequence[Range], indices: Sequence[Expr], around: Site) -> Access:
     """A read of `indices` for all values of the ranges, to ask whether a write reaches it."""
-    around = around or Site()
     site = Site(around.given, (*around.loops, *ranges), around.conditions)
-    return Access(Buffer("points", ()), tuple(indices), False, site, 0)
+    return Access(POINTS, tuple(indices), False, site, 0)
 
 
-def _reaches_all(access: Access) -> bool:
-    ranges = [(Var("element"), ZERO, size) for size in access.buffer.shape]
-    return reaches(access, every_point(ranges, [var for var, _, _ in ranges], Site(access.site.given)), 0)
+def _reaches_all(access: Access, depth: int) -> bool:
+    """Whether an access touches all of its buffer in each iteration of its outer `depth` loops."""
+    ranges = [(symbol(axis), ZERO, size) for axis, size in enumerate(access.buffer.shape)]
+    return reaches(access, every_point(ranges, [var for var, _, _ in ranges], access.site.outer(depth)), depth)
 
 
 def covers_buffer(body: Iterable[Stmt], buffer: Buffer, write: bool) -> bool:
     """Whether the statements provably write, or read, every element."""
     accesses = Footprint(tuple(body)).by_buffer.get(buffer, ())
-    return any(access.is_write == write and _reaches_all(access) for access in accesses)
+    return any(access.is_write == write and _reaches_all(access, 0) for access in accesses)
 
 
 def fresh_depth(writes: Sequence[Access], read: Access, least: int = 0) -> int | None:
     """The most outer loops in whose one iteration the element read was also written. None if fewer than `least`."""
-    earlier = [write for write in writes if write.position < read.position]
-    deepest = {}
-    for write in earlier:
-        pinned = {var for c in write.site.conditions if _pins_a_loop(c) for var in c.vars}
-        loops = write.site.loops[: write.site.shared_depth(read.site)]
-        free = [var not in pinned or read.site.analyzer.equal(var, start) for var, start, _ in loops]
-        deepest[write] = free.index(False) if False in free else len(loops)
-    for depth in range(max(deepest.values(), default=-1), least - 1, -1):
-        for write in earlier:
-            if depth <= deepest[write] and (reaches(write, read, depth) or _fills_it(write, read, depth)):
+    earlier = [(write, _deepest(write, read)) for write in writes if write.position < read.position]
+    for depth in range(max((deepest for _, deepest in earlier), default=-1), least - 1, -1):
+        for write, deepest in earlier:
+            if depth <= deepest and (reaches(write, read, depth) or _fills_it(write, read, depth)):
                 return depth
     return None
+
+
+def _deepest(write: Access, read: Access) -> int:
+    """How many loops are worth trying: a write in just one iteration of a loop serves the others from outside it."""
+    pinned = {var for condition in write.site.conditions if _pins_a_loop(condition) for var in condition.vars}
+    loops = write.site.loops[: write.site.shared_depth(read.site)]
+    free = [var not in pinned or read.site.analyzer.equal(var, start) for var, start, _ in loops]
+    return free.index(False) if False in free else len(loops)
 
 
 def _fills_it(write: Access, read: Access, depth: int) -> bool:
     """A read is checked to be in bounds, so a write that fills the whole buffer beforehand reaches it."""
     if write.site.shared_depth(read.site) != depth:
         return False
-    ranges = [(Var("element"), ZERO, size) for size in write.buffer.shape]
-    outer = Site(read.site.given, read.site.loops[:depth])
-    inside = conjunction(in_range(index, size) for index, size in zip(read.indices, write.buffer.shape))
-    return reaches(write, every_point(ranges, [var for var, _, _ in ranges], outer), depth) or (
-        inside.pure and reaches(write, read, depth, read.site.analyzer.assuming(inside))
-    )
+    if _reaches_all(write, depth):
+        return True
+    inside = read.in_bounds
+    return inside.pure and reaches(write, read, depth, read.site.analyzer.assuming(inside))
 
 
 def private_depth(footprint: Footprint, buffer: Buffer) -> int:

@@ -4,16 +4,19 @@ The method: guess the loop's variable as a function of the element written, then
 same function gives that access's iteration, plus a constant. The constant is the distance of the dependence.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from treadle.analysis.accesses import Access, Footprint, Site, footprint
+from treadle.analysis.accesses import Access, Footprint, footprint, symbol
 from treadle.analysis.coverage import private_depth
+from treadle.arith.analyzer import Analyzer
 from treadle.arith.inverse import solve
+from treadle.arith.linear import term
 from treadle.arith.spans import sweep
-from treadle.ir.expr import Buffer, Var
+from treadle.ir.expr import ZERO, Buffer, Expr, Var
 from treadle.ir.stmt import Allocate, For, PrimFunc
-from treadle.ir.visit import same, substitution, walk
+from treadle.ir.visit import same, substitute, walk
 
 
 class Dependence(NamedTuple):
@@ -23,38 +26,88 @@ class Dependence(NamedTuple):
     other: Access
     distances: tuple[int | None, ...]
 
+    def __str__(self) -> str:
+        write, other = self.write, self.other
+        if other.is_write and other.site.block is write.site.block:
+            return f"two iterations of {write.author} may write the same {write}"
+        verb = "write" if other.is_write else "read"
+        return f"{write.author} writes {write}, which in another iteration {other.author} may {verb} as {other}"
 
+
+def digits(analyzer: Analyzer, indices: Sequence[Expr], running: Collection[Var]) -> set[Expr]:
+    """What is plainly the same wherever the indices are: the running terms of each that is a mixed-radix number."""
+    found: set[Expr] = set()
+    for index in indices:
+        terms = analyzer.linear(index).terms if index.pure and not index.vars.isdisjoint(running) else {}
+        weights = {atom: abs(weight) for atom, weight in terms.items() if not atom.vars.isdisjoint(running)}
+        below: float = 0
+        for atom in sorted(weights, key=weights.__getitem__):
+            if weights[atom] <= below:
+                break
+            low, high = analyzer.bounds(term(atom))
+            below += weights[atom] * (high - low)
+        else:
+            found.update(weights)
+    return found
+
+
+@lru_cache(maxsize=1024)
 def distances(write: Access, other: Access, depth: int, count: int) -> tuple[int | None, ...]:
     """The distances in the `count` shared loops after the outer `depth`, which are in the same iteration for both."""
-    forward = _distances_from(write, other, depth, count)
-    if None not in forward or write is other:
-        return forward
-    backward = _distances_from(other, write, depth, count)
-    return tuple(a if a is not None or b is None else -b for a, b in zip(forward, backward))
-
-
-def _distances_from(first: Access, second: Access, depth: int, count: int) -> tuple[int | None, ...]:
-    axes = [axis for axis, pair in enumerate(zip(first.indices, second.indices)) if pair[0].pure and pair[1].pure]
-    symbols = {Var("index"): axis for axis in axes}
-    running = first.site.running(depth)
-    guess = solve(first.site.analyzer, [(first.indices[axis], symbol) for symbol, axis in symbols.items()], running)
-    sides = [
-        (access, substitution({s: access.indices[axis] for s, axis in symbols.items()})) for access in (first, second)
-    ]
-    result = []
-    for var, start, _ in first.site.loops[depth : depth + count]:
-        formula = guess.get(var, start)
-        offsets = [access.site.analyzer.linear(at(formula) - var).value for access, at in sides if formula.pure]
-        if offsets and offsets[0] is not None and offsets[1] is not None and formula.vars.isdisjoint(running):
-            result.append(offsets[0] - offsets[1])
-        else:
-            result.append(None)
+    plain: set[Expr] = set()
+    if same(write.indices, other.indices):
+        shared = write.site.outer(write.site.shared_depth(other.site))
+        plain = digits(shared.analyzer, write.indices, shared.running(depth))
+    result: list[int | None] = []
+    for level in range(depth, depth + count):
+        distance = 0 if write.site.loops[level][0] in plain else _distance(write, other, depth, level)
+        if distance is None and write != other and (backward := _distance(other, write, depth, level)) is not None:
+            distance = -backward
+        result.append(distance)
     return tuple(result)
+
+
+def _distance(first: Access, second: Access, depth: int, level: int) -> int | None:
+    comparable = tuple(a if a.pure and b.pure else ZERO for a, b in zip(first.indices, second.indices))
+    formula = _iteration_formula(first, comparable, depth, level)
+    if formula is None or (before := _offset(formula, first, level)) is None:
+        return None
+    after = _offset(formula, second, level)
+    return None if after is None else before - after
+
+
+def iteration_at(access: Access, point: Sequence[Expr], depth: int, level: int) -> Expr | None:
+    """The value of the loop at `level` whenever `access` is at `point`, in terms of the outer `depth` loops."""
+    formula = _iteration_formula(access, access.indices, depth, level)
+    return _at(formula, point) if formula is not None and _offset(formula, access, level) == 0 else None
+
+
+def _iteration_formula(access: Access, indices: tuple[Expr, ...], depth: int, level: int) -> Expr | None:
+    """A guess at the variable of one loop, from the element and the outer `depth` loops."""
+    running = tuple(access.site.running(depth))
+    var, formula, _ = access.site.loops[level]
+    if any(var in index.vars for index in indices):
+        formula = _inverse(access.site.analyzer, indices, running).get(var, formula)
+    return formula if formula.pure and formula.vars.isdisjoint(running) else None
+
+
+@lru_cache(maxsize=256)
+def _inverse(analyzer: Analyzer, indices: tuple[Expr, ...], running: tuple[Var, ...]) -> dict[Var, Expr]:
+    equations = [(index, symbol(axis)) for axis, index in enumerate(indices) if not index.vars.isdisjoint(running)]
+    return solve(analyzer, equations, running)
+
+
+def _at(formula: Expr, point: Sequence[Expr]) -> Expr:
+    return substitute(formula, {symbol(axis): index for axis, index in enumerate(point)})
+
+
+def _offset(formula: Expr, access: Access, level: int) -> int | None:
+    return access.site.analyzer.linear(_at(formula, access.indices) - access.site.loops[level][0]).value
 
 
 def disjoint(a: Access, b: Access, depth: int) -> bool:
     """Whether two accesses stay apart while all but the outer `depth` loops run."""
-    outer = Site(a.site.given, a.site.loops[:depth]).analyzer
+    outer = a.site.outer(depth).analyzer
     for x, y in zip(a.indices, b.indices):
         p, q = sweep(a.site.analyzer, x, a.site.running(depth)), sweep(b.site.analyzer, y, b.site.running(depth))
         if p and q and any(outer.nonnegative(s.first - t.first - t.width - 1) for s, t in ((p, q), (q, p))):
@@ -67,7 +120,7 @@ def dependences(func: PrimFunc, loops: Sequence[For]) -> Iterator[Dependence]:
     found = footprint(func)
     depth = len(found.loop_sites[loops[0].var].loops) - 1
     by_buffer: dict[Buffer, list[Access]] = {}
-    for access in found.under(loops[-1]):
+    for access in found.inside(loops[-1]):
         by_buffer.setdefault(access.buffer, []).append(access)
     local = {stmt.buffer for stmt in walk(loops[-1].body) if isinstance(stmt, Allocate)}
     for buffer, accesses in by_buffer.items():
@@ -83,14 +136,15 @@ def _through(func: PrimFunc, found: Footprint, accesses: list[Access], depth: in
     for index, write in enumerate(distinct):
         for other in distinct[index:] if write.is_write else ():
             apart = distances(write, other, depth, count)
-            if all(distance == 0 for distance in apart) or disjoint(write, other, depth):
+            if all(distance == 0 for distance in apart):
                 continue
             if write.buffer not in func.buffers and private_depth(found, write.buffer) >= depth + count:
                 return
-            yield Dependence(write, other, apart)
+            if write is other or not disjoint(write, other, depth):
+                yield Dependence(write, other, apart)
 
 
 def _repeats(access: Access, other: Access) -> bool:
     """Whether `other`, which is a write if `access` is, has every dependence that `access` has."""
-    alike = access.site.path[:-1] == other.site.path[:-1] and same(access.site.conditions, other.site.conditions)
+    alike = access.site == other.site and access.site.path[-1] is other.site.path[-1]
     return alike and same(access.indices, other.indices) and all(index.pure for index in access.indices)

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from treadle.analysis.accesses import Access, Footprint, Site
+from treadle.analysis.accesses import Access, footprint
 from treadle.arith.spans import Span, clip, sweep, union
 from treadle.ir.expr import ZERO, Buffer
-from treadle.ir.stmt import Allocate, Block, Region
-from treadle.ir.visit import walk
+from treadle.ir.stmt import Block, Region
 
 
 def swept_spans(accesses: Sequence[Access], depth: int) -> list[Span | None]:
@@ -17,14 +16,9 @@ def swept_spans(accesses: Sequence[Access], depth: int) -> list[Span | None]:
     ]
 
 
-def outer_site(site: Site, depth: int) -> Site:
-    """What is known in the body of the outer `depth` loops, whatever guards lie deeper."""
-    return Site(site.given, site.loops[:depth])
-
-
 def swept_region(accesses: Sequence[Access], depth: int) -> Region:
     """A box that holds what accesses to one buffer touch in one iteration of their outer `depth` loops."""
-    buffer, analyzer = accesses[0].buffer, outer_site(accesses[0].site, depth).analyzer
+    buffer, analyzer = accesses[0].buffer, accesses[0].site.outer(depth).analyzer
     spans = [clip(analyzer, span, size, ZERO) for span, size in zip(swept_spans(accesses, depth), buffer.shape)]
     return Region(buffer, tuple(span.start for span in spans), tuple(span.extent for span in spans))
 
@@ -34,8 +28,8 @@ def outside_accesses(block: Block, write: bool) -> dict[Buffer, list[Access]]:
 
     That is the order of the declared regions, and else of first use. A reduction does not read what it initialises.
     """
-    found = Footprint(block)
-    hidden = {stmt.buffer for stmt in walk((block,)) if isinstance(stmt, Allocate)}
+    found = footprint(block)
+    hidden = set(found.allocated)
     if not write:
         hidden.update(access.buffer for access in found.under(*block.init) if access.is_write)
     declared = block.declared_writes if write else block.declared_reads

@@ -35,7 +35,7 @@ def sole_store(block: Block) -> Store | None:
 
 def accumulation(block: Block) -> Accumulation | None:
     store = sole_store(block)
-    return store and store_accumulation(store)
+    return None if store is None else store_accumulation(store)
 
 
 def store_accumulation(store: Store) -> Accumulation | None:

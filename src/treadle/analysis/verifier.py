@@ -3,32 +3,18 @@
 from typing import NoReturn
 
 from treadle import dtype as dt
-from treadle.analysis.accesses import Access, Footprint, footprint
+from treadle.analysis.accesses import Access, Footprint, Site, footprint
 from treadle.analysis.dependence import Dependence, dependences
+from treadle.analysis.naming import naming_faults
 from treadle.analysis.regions import outside_accesses
-from treadle.arith.analyzer import Analyzer, equal, prove
-from treadle.arith.linear import Linear
+from treadle.arith.analyzer import equal, prove
 from treadle.errors import ScriptError
-from treadle.ir.expr import Buffer, Element, Expr, Var
+from treadle.ir.expr import Buffer, Const, Expr, Var, static
 from treadle.ir.graph import Binding, Constant, Graph, KernelCall, Value
 from treadle.ir.module import Module
 from treadle.ir.printer import print_script
-from treadle.ir.stmt import (
-    Allocate,
-    Assert,
-    AxisKind,
-    Block,
-    Body,
-    For,
-    If,
-    Let,
-    PrimFunc,
-    Region,
-    Stmt,
-    Store,
-    While,
-)
-from treadle.ir.visit import bodies, own_expressions, subexpressions, substitute, walk
+from treadle.ir.stmt import AxisKind, Block, For, PrimFunc, Region, Stmt, Store
+from treadle.ir.visit import blocks_in, substitute, walk
 
 
 def verify(program: PrimFunc | Graph | Module) -> None:
@@ -47,20 +33,22 @@ def _fail(func: PrimFunc, stmt: Stmt, message: str) -> NoReturn:
 
 
 def _verify_func(func: PrimFunc) -> None:
-    visible: set[object] = {*func.params, *func.implicit_sizes}
     if len(set(func.params)) != len(func.params):
         raise ScriptError("a function has the same parameter twice")
+    known = {*func.params, *func.implicit_sizes}
     for buffer in func.buffers:
-        for var in _size_variables(buffer) - visible:
+        for var in _size_variables(buffer) - known:
             raise ScriptError(
                 f"{var.name}, in the shape of {buffer.name}, must also be a parameter or a whole dimension"
             )
-    _check_names(func, func.body, visible, set(visible))
-    for stmt in walk(func.body):
-        if isinstance(stmt, Block):
-            _check_block(func, footprint(func), stmt)
+    if fault := next(naming_faults(func), None):
+        _fail(func, *fault)
+    for block in blocks_in(func.body):
+        _check_axes(func, footprint(func), block)
+        _check_matches(func, block)
+        _check_declared_regions(func, block)
     if race := first_race(func):
-        _fail(func, race[0], f"loop {race[0].var.name} is {race[0].kind.name.lower()}, but {describe(race[1])}")
+        _fail(func, race[0], f"loop {race[0].var.name} is {race[0].kind.name.lower()}, but {race[1]}")
 
 
 def first_race(func: PrimFunc) -> tuple[For, Dependence] | None:
@@ -71,75 +59,25 @@ def first_race(func: PrimFunc) -> tuple[For, Dependence] | None:
     return None
 
 
-def describe(dependence: Dependence) -> str:
-    def name(access: Access) -> str:
-        return f'block "{access.site.block.name}"' if access.site.block else "the body"
-
-    def element(access: Access) -> str:
-        return f"{access.buffer.name}[{', '.join(map(str, access.indices))}]"
-
-    write, other, _ = dependence
-    if other.is_write and other.site.block is write.site.block:
-        return f"two iterations of {name(write)} may write the same {element(write)}"
-    verb = "write" if other.is_write else "read"
-    return f"{name(write)} writes {element(write)}, which in another iteration {name(other)} may {verb} as {element(other)}"
-
-
 def _size_variables(buffer: Buffer) -> set[Var]:
     sizes = (*buffer.shape, *(buffer.strides or ()), buffer.elem_offset)
     return {var for size in sizes if size is not None for var in size.vars}
 
 
-def _check_names(func: PrimFunc, body: Body, outer: set[object], defined: set[object]) -> None:
-    """Every variable and buffer is defined once, and used where it is visible, with the right rank and type."""
-    visible = set(outer)
-
-    def define(stmt: Stmt, names: list[Var | Buffer]) -> set[object]:
-        for name in names:
-            if name in defined:
-                _fail(func, stmt, f"{name.name} is defined twice")
-        defined.update(names)
-        return set(names)
-
-    def use(stmt: Stmt, exprs: list[Expr], scope: set[object]) -> None:
-        for expr in subexpressions(*exprs):
-            name = expr.buffer if isinstance(expr, Element) else expr
-            if isinstance(name, Var | Buffer) and name not in scope:
-                _fail(func, stmt, f"{name.name} is used where it is not defined")
-            if isinstance(expr, Element) and len(expr.indices) != len(expr.buffer.shape):
-                _fail(func, stmt, f"{expr.buffer.name} needs {len(expr.buffer.shape)} indices")
-
-    for stmt in body:
-        inner: set[object] = set()
-        match stmt:
-            case Block():
-                use(stmt, [stmt.predicate, *(axis.value for axis in stmt.axes)], visible)
-                inner = define(stmt, [*(axis.var for axis in stmt.axes), *(match.buffer for match in stmt.matches)])
-            case For():
-                inner = define(stmt, [stmt.var])
-            case Store():
-                use(stmt, [stmt.buffer[stmt.indices]], visible)
-                if stmt.value.dtype != stmt.buffer.dtype:
-                    _fail(func, stmt, f"{stmt.buffer.name} holds {stmt.buffer.dtype}, not {stmt.value.dtype}")
-            case If() | While() | Assert() if stmt.condition.dtype != "bool":
-                _fail(func, stmt, f"the condition is {stmt.condition.dtype}, not bool")
-        use(stmt, own_expressions(stmt), visible | inner if isinstance(stmt, Block) else visible)
-        if isinstance(stmt, Let):
-            visible |= define(stmt, [stmt.var])
-        elif isinstance(stmt, Allocate):
-            use(stmt, list(stmt.buffer.shape), visible)
-            visible |= define(stmt, [stmt.buffer])
-        for nested in bodies(stmt):
-            _check_names(func, nested, visible | inner, defined)
-
-
-def _check_block(func: PrimFunc, found: Footprint, block: Block) -> None:
+def _check_axes(func: PrimFunc, found: Footprint, block: Block) -> None:
     instance = found.instances[block.identity]
     for axis, value in zip(block.axes, instance.indices):
         if axis.var.dtype != dt.INDEX or axis.value.dtype != dt.INDEX:
             _fail(func, block, f"axis {axis.var.name} must be an index")
-        if not instance.site.conditions and _leaves(instance.site.analyzer, value - axis.start, axis.extent):
+        if not instance.site.conditions and _leaves(instance.site, value - axis.start, axis.extent):
             _fail(func, block, f'{axis.var.name} of block "{block.name}" leaves its domain; guard it with T.where')
+    summed = {axis.var for axis in block.axes_of(AxisKind.REDUCE)}
+    for store in walk(block.init):
+        if isinstance(store, Store) and any(index.vars & summed for index in store.indices):
+            _fail(func, store, f'block "{block.name}" indexes its result by a reduce axis; make that axis spatial')
+
+
+def _check_matches(func: PrimFunc, block: Block) -> None:
     for match in block.matches:
         sizes, source = match.buffer.shape, match.source
         wanted = (1,) * (len(source.extents) - len(sizes)) + sizes
@@ -147,29 +85,28 @@ def _check_block(func: PrimFunc, found: Footprint, block: Block) -> None:
             _fail(func, block, f"{match.buffer.name} differs in dtype or rank from the region that it matches")
         if any(prove(extent != size) for extent, size in zip(source.extents, wanted)):
             _fail(func, block, f"{match.buffer.name} differs in shape from the region that it matches")
-    summed = {axis.var for axis in block.axes_of(AxisKind.REDUCE)}
-    for store in walk(block.init):
-        if isinstance(store, Store) and any(index.vars & summed for index in store.indices):
-            _fail(func, store, f'block "{block.name}" indexes its result by a reduce axis; make that axis spatial')
-    for declared, write in ((block.declared_reads, False), (block.declared_writes, True)):
-        for buffer, accesses in outside_accesses(block, write).items() if declared is not None else ():
-            regions = [region for region in declared or () if region.buffer is buffer]
-            if not write:  # updating a result in place need not be declared as a read
-                regions += [region for region in block.declared_writes or () if region.buffer is buffer]
-            if any(not any(_holds(region, access) for region in regions) for access in accesses):
-                kind = "writes" if write else "reads"
-                _fail(
-                    func, block, f'block "{block.name}" {kind} more of {buffer.name} than T.{kind} says; fix or drop it'
-                )
 
 
-def _leaves(analyzer: Analyzer, offset: Expr, extent: Expr) -> bool:
+def _check_declared_regions(func: PrimFunc, block: Block) -> None:
+    for kind, declared in (("reads", block.declared_reads), ("writes", block.declared_writes)):
+        if declared is None:
+            continue
+        # Updating a result in place need not be declared as a read.
+        regions = (*declared, *(block.declared_writes or ()))
+        for buffer, accesses in outside_accesses(block, write=kind == "writes").items():
+            if not all(any(r.buffer is buffer and _holds(r, access) for r in regions) for access in accesses):
+                message = f'block "{block.name}" {kind} more of {buffer.name} than T.{kind} says; fix or drop it'
+                _fail(func, block, message)
+
+
+def _leaves(site: Site, offset: Expr, extent: Expr) -> bool:
     """Whether an offset surely takes a value outside [0, extent): bounds are attained only by plain sums of loops."""
-    x: Linear = analyzer.linear(offset)
-    if not all(isinstance(atom, Var) for atom in x.terms) or extent.vars:
+    x = site.analyzer.linear(offset)
+    rectangular = all(isinstance(start, Const) and (static(count) or 0) > 0 for _, start, count in site.loops)
+    if not rectangular or not all(isinstance(atom, Var) for atom in x.terms) or extent.vars:
         return False
-    low, high = analyzer.bounds(x)
-    return 0 <= high - low < float("inf") and (low < 0 or prove(extent <= int(high)))
+    low, high = site.analyzer.bounds(x)
+    return high - low < float("inf") and (low < 0 or prove(extent <= int(high)))
 
 
 def _holds(region: Region, access: Access) -> bool:

@@ -14,6 +14,7 @@ from treadle.ir.equality import structural_equal
 from treadle.ir.graph import Graph
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
+from treadle.ir.visit import same
 from treadle.runtime.artifact import Artifact
 from treadle.schedule.schedule import Schedule
 
@@ -21,7 +22,12 @@ from treadle.schedule.schedule import Schedule
 def replace_kernel(contents: Contents, name: str, schedule: Schedule | Module | PrimFunc, threads: int) -> Artifact:
     old: Kernel = contents.kernels[name]
     source = schedule.mod if isinstance(schedule, Schedule) else schedule
-    func = source[name] if isinstance(source, Module) and name in source else only_function(source)[1]
+    known_as, func = (name, source[name]) if isinstance(source, Module) and name in source else only_function(source)
+    if isinstance(schedule, Schedule) and not same(func.params, schedule.original[known_as].params):
+        raise ScheduleError(
+            f"the schedule changes the layout of a parameter of {name}, which the model fixes; "
+            "use cache_read or cache_write first, and change the layout of the copy"
+        )
     mod = contents.mod.with_func(name, func).with_func(name, func.with_attr("fused_ops", old.ops))
     _verify_with_its_call(mod, name)
     assembler = Assembler(mod, contents.target, threads, reused=_all_but(contents, name))

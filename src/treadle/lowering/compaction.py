@@ -12,8 +12,8 @@ from treadle.analysis.regions import swept_spans
 from treadle.arith.analyzer import Analyzer
 from treadle.arith.spans import Span
 from treadle.ir.expr import ZERO, Address, Buffer, Expr, Var
-from treadle.ir.stmt import Allocate, Body, For, PrimFunc, Stmt, While
-from treadle.ir.visit import bodies, expressions_in, map_statements, redirect_accesses, updated
+from treadle.ir.stmt import Allocate, Body, Evaluate, For, PrimFunc, Stmt, While
+from treadle.ir.visit import bodies, expressions_in, map_bodies, map_statements, redirect_accesses, updated
 
 
 class Compaction(NamedTuple):
@@ -79,4 +79,18 @@ def compact_buffers(body: Body, plan: dict[Buffer, Compaction]) -> Body:
             return updated(stmt, body=(*owned, *stmt.body))
         return stmt
 
-    return map_statements(redirect_accesses(body, redirect), allocate)
+    return map_statements(redirect_accesses(_without_stray_hints(body, plan, {None}), redirect), allocate)
+
+
+def _without_stray_hints(body: Body, plan: dict[Buffer, Compaction], around: set[Var | None]) -> Body:
+    """Drops each prefetch of a buffer that exists only inside some other loop."""
+
+    def is_stray(stmt: Stmt) -> bool:
+        operands = stmt.value.operands if isinstance(stmt, Evaluate) else ()
+        return any(isinstance(x, Address) and x.buffer in plan and plan[x.buffer].owner not in around for x in operands)
+
+    def visit(stmt: Stmt) -> Stmt:
+        inside = around | {stmt.var} if isinstance(stmt, For) else around
+        return map_bodies(stmt, lambda inner: _without_stray_hints(inner, plan, inside))
+
+    return tuple(visit(stmt) for stmt in body if not is_stray(stmt))

@@ -3,25 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle.analysis.accesses import Access, Footprint, Site
+from treadle.analysis.accesses import Access, Footprint
 from treadle.analysis.coverage import fresh_depth
-from treadle.analysis.regions import outer_site, outside_accesses, swept_region
+from treadle.analysis.regions import swept_region
 from treadle.ir.expr import Buffer
 from treadle.ir.stmt import Allocate, Block, Body, For, PrimFunc, Stmt
-from treadle.ir.visit import replace_buffers, walk
-from treadle.schedule.dataflow import block_name, scope_footprint
+from treadle.ir.visit import replace_buffers
+from treadle.schedule.buffers import nth_buffer, with_allocation, with_declarations
+from treadle.schedule.dataflow import scope_footprint
 from treadle.schedule.stages import copy_stage
-from treadle.schedule.tree import Refusal, plain_position, position_of, replaced, unused_name, with_allocation
-
-
-def nth_buffer(block: Block, index: int, write: bool) -> Buffer:
-    buffers = list(outside_accesses(block, write))
-    if not 0 <= index < len(buffers):
-        listed = ", ".join(f"{number}: {buffer.name}" for number, buffer in enumerate(buffers)) or "nothing"
-        raise Refusal(
-            f'block "{block.name}" has no buffer {index}; it {"writes" if write else "reads"} {listed}', block
-        )
-    return buffers[index]
+from treadle.schedule.tree import Refusal, path_to, plain_position, replaced, replaced_in, statements, unused_name
 
 
 def cache_read(
@@ -29,29 +20,25 @@ def cache_read(
 ) -> tuple[PrimFunc, Block]:
     buffer, scope = nth_buffer(block, index, write=False), plain_position(func, block).scope
     found = _footprint_with(func, scope, buffer)
-    consumers = list(dict.fromkeys(consumers)) or _fellow_readers(found, block, buffer)
+    consumers = list(dict.fromkeys(consumers)) or _fellow_readers(func, found, block, buffer)
     for consumer in consumers:
         if plain_position(func, consumer).scope is not scope:
-            raise Refusal(f'blocks "{block.name}" and "{consumer.name}" are not in the same scope', consumer)
-    reads = [access for access in found.under(*consumers) if access.buffer is buffer]
+            reason = f'blocks "{block.name}" and "{consumer.name}" are not in the same scope'
+            raise Refusal(reason, consumer, "Give it a cache_read of its own.")
+    reads = _accesses(found, consumers, buffer)
     if not reads:
-        raise Refusal(f"none of the consumer blocks reads {buffer.name}", block)
-    depth = _depth_for(func, reads[0], [*reads, *found.writes(buffer)], buffer)
-    first, last = reads[0].site.path[depth], reads[-1].site.path[depth]
-    crossed = found.under(first, last)
-    for write in found.writes(buffer):
-        if crossed[0].position <= write.position <= (
-            reads[-1].position if last in consumers else crossed[-1].position
-        ) or (not set(consumers).isdisjoint(write.site.path)):
-            advice = "Name the blocks that can share one copy in consumer_blocks."
-            raise Refusal(
-                f"{block_name(write)} changes {buffer.name} while the copy is in use", write.site.block, advice
-            )
-    cache = _cache_for(func, buffer, storage)
-    stage, copy = copy_stage(cache.name, cache, buffer, swept_region(reads, depth), outer_site(reads[0].site, depth))
+        raise Refusal(f"none of the consumer blocks reads {buffer.name}", block, "Name one that does.")
+    if write := _write_during_use(func, found, consumers, buffer):
+        advice = "Name the blocks that can share one copy in consumer_blocks, or use cache_write."
+        raise Refusal(f"{write.author} changes {buffer.name} while the copy is in use", write.site.path[-1], advice)
+    depth = _read_depth(func, found, reads)
+    first, cache = reads[0].site.path[depth], _cache_for(func, buffer, storage)
+    stage, copy = copy_stage(cache.name, cache, buffer, swept_region(reads, depth), reads[0].site.outer(depth))
     changes: dict[Stmt, Body] = {consumer: replace_buffers((consumer,), {buffer: cache}) for consumer in consumers}
-    changes[first] = (*stage, *replaced(PrimFunc((), (first,)), changes).body)
-    return with_allocation(replaced(func, changes), scope, cache), copy
+    inside = {stmt: new for stmt, new in changes.items() if first in path_to(func, stmt)}
+    changes[first] = (*stage, *replaced_in(first, inside))
+    result = with_declarations(func, replaced(func, changes), buffer, cache)
+    return with_allocation(result, scope, cache), copy
 
 
 def cache_write(func: PrimFunc, block: Block, index: int, storage: str) -> tuple[PrimFunc, Block]:
@@ -59,56 +46,67 @@ def cache_write(func: PrimFunc, block: Block, index: int, storage: str) -> tuple
     found = _footprint_with(func, scope, buffer)
     site = found.instances[block.identity].site
     others = [access for access in found.by_buffer[buffer] if block not in access.site.path]
-    depth = max(site.shared_depth(access.site) for access in others) if others else 0
-    depth = max(depth, _depth_for(func, found.under(block)[0], [], buffer))
-    child = site.path[depth]
-    accesses = [access for access in found.under(child) if access.buffer is buffer]
-    cache = _cache_for(func, buffer, storage)
-    outer = outer_site(site, depth)
-    region = swept_region([access for access in accesses if access.is_write], depth)
-    write_back, copy = copy_stage(cache.name, buffer, cache, region, outer)
+    depth = max([_owning_depth(func, buffer, site.path), *(site.shared_depth(access.site) for access in others)])
+    child, cache = site.path[depth], _cache_for(func, buffer, storage)
+    accesses = _accesses(found, [child], buffer)
+    written = swept_region([access for access in accesses if access.is_write], depth)
+    write_back, copy = copy_stage(cache.name, buffer, cache, written, site.outer(depth))
     staged = (*replace_buffers((child,), {buffer: cache}), *write_back)
     result = with_allocation(replaced(func, {child: staged}), scope, cache)
     after = scope_footprint(result, scope)
     if any(fresh_depth(after.writes(cache), read, least=depth) is None for read in after.reads(cache)):
         # The block reads the old contents, or leaves some of the box as it was.
-        fill, _ = copy_stage(
-            unused_name(result, f"{cache.name}_fill"), cache, buffer, swept_region(accesses, depth), outer
-        )
+        name = unused_name(result, f"{cache.name}_fill")
+        fill, _ = copy_stage(name, cache, buffer, swept_region(accesses, depth), site.outer(depth))
         result = with_allocation(replaced(func, {child: (*fill, *staged)}), scope, cache)
-    return result, copy
+    return with_declarations(func, result, buffer, cache), copy
 
 
 def _footprint_with(func: PrimFunc, scope: Block | None, buffer: Buffer) -> Footprint:
     found = scope_footprint(func, scope)
-    if buffer not in found.by_buffer or any(access.is_foreign for access in found.by_buffer[buffer] if buffer.strides):
-        raise Refusal(f"{buffer.name} is a view, or is used by address with strides of its own", scope)
+    for access in found.by_buffer[buffer] if buffer.strides else ():
+        if access.is_foreign:
+            reason = f"{access.author} passes on the address of {buffer.name}, whose strides a copy would not have"
+            raise Refusal(reason, access.site.path[-1], "Declare it without strides.")
     return found
 
 
-def _fellow_readers(found: Footprint, block: Block, buffer: Buffer) -> list[Block]:
-    """The blocks of the scope that read what `block` does, with no write in between."""
-    mine = next(access.position for access in found.under(block) if access.buffer is buffer)
-    writes = [write.position for write in found.writes(buffer)]
-    writers = {stmt for write in found.writes(buffer) for stmt in write.site.path}
-    readers = {block: None}
+def _accesses(found: Footprint, stmts: Sequence[Stmt], buffer: Buffer) -> list[Access]:
+    return [access for access in found.under(*stmts) if access.buffer is buffer]
+
+
+def _fellow_readers(func: PrimFunc, found: Footprint, block: Block, buffer: Buffer) -> list[Block]:
+    """`block`, and the other blocks of its scope that can read from the same copy."""
+    scope, readers = plain_position(func, block).scope, [block]
     for read in found.reads(buffer):
         reader = next((stmt for stmt in read.site.path if not isinstance(stmt, For)), None)
-        undisturbed = not any(min(mine, read.position) < write < max(mine, read.position) for write in writes)
-        if isinstance(reader, Block) and reader not in writers and undisturbed:
-            readers[reader] = None
-    return list(readers)
+        in_body = scope is None or read.site.path[0] in scope.body
+        if isinstance(reader, Block) and reader not in readers and in_body:
+            readers += [] if _write_during_use(func, found, [*readers, reader], buffer) else [reader]
+    return readers
 
 
-def _depth_for(func: PrimFunc, anchor: Access, accesses: Sequence[Access], buffer: Buffer) -> int:
-    """How many loops go around a copy: those that the buffer's writers share with it, or that hold the buffer."""
-    sites: list[Site] = [access.site for access in accesses if access.is_write]
-    depth = max((anchor.site.shared_depth(site) for site in sites), default=0)
-    depth = min(depth, anchor.site.shared_depth(*(access.site for access in accesses if not access.is_write)))
-    allocation = next((s for s in walk(func.body) if isinstance(s, Allocate) and s.buffer is buffer), None)
-    holders = set(position_of(func, allocation).between) & set(anchor.site.path) if allocation else set()
-    block = next(index for index, stmt in enumerate(anchor.site.path) if not isinstance(stmt, For))
-    return min(max(depth, len(holders)), block)
+def _write_during_use(func: PrimFunc, found: Footprint, consumers: Sequence[Block], buffer: Buffer) -> Access | None:
+    """A write from the copy's place to the end of the last statement there that uses it."""
+    reads = _accesses(found, consumers, buffer)
+    depth = _read_depth(func, found, reads)
+    crossed = found.under(reads[0].site.path[depth], reads[-1].site.path[depth])
+    return next((w for w in found.writes(buffer) if crossed[0].position <= w.position <= crossed[-1].position), None)
+
+
+def _read_depth(func: PrimFunc, found: Footprint, reads: Sequence[Access]) -> int:
+    """How many loops go around a copy for these reads: those that a writer shares with them all."""
+    buffer, site = reads[0].buffer, reads[0].site
+    depth = max((site.shared_depth(write.site) for write in found.writes(buffer)), default=0)
+    plain = next(index for index, stmt in enumerate(site.path) if not isinstance(stmt, For))
+    depth = min(depth, plain, site.shared_depth(*(read.site for read in reads)))
+    return max(depth, _owning_depth(func, buffer, site.path))
+
+
+def _owning_depth(func: PrimFunc, buffer: Buffer, path: Sequence[Stmt]) -> int:
+    """How many statements of a path lie around the buffer's allocation."""
+    allocation = next((s for s in statements(func.body) if isinstance(s, Allocate) and s.buffer is buffer), None)
+    return len(set(path_to(func, allocation)) & set(path)) if allocation else 0
 
 
 def _cache_for(func: PrimFunc, buffer: Buffer, storage: str) -> Buffer:

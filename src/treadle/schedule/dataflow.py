@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from treadle.analysis.accesses import Access, Footprint, Site, footprint
 from treadle.analysis.coverage import fresh_depth
 from treadle.analysis.dependence import disjoint, distances
 from treadle.ir.expr import Buffer
 from treadle.ir.stmt import Allocate, AxisKind, Block, PrimFunc
-from treadle.ir.visit import walk
-from treadle.schedule.instances import loops_feeding, require_pure
-from treadle.schedule.tree import Refusal, find_block
+from treadle.schedule.instances import require_pure
+from treadle.schedule.sums import loops_feeding
+from treadle.schedule.tree import Refusal, current
+
+SEPARATE_BUFFERS = "Give each stage a buffer of its own."
 
 
 def scope_footprint(func: PrimFunc, scope: Block | None) -> Footprint:
     """The accesses of a scope, in terms of what its statements can see. `scope` may be from an earlier version."""
-    return footprint(func if scope is None else find_block(func, scope.identity) or scope)
-
-
-def outside_buffers(block: Block, accesses: Iterable[Access], write: bool) -> list[Buffer]:
-    local = {stmt.buffer for stmt in walk((block,)) if isinstance(stmt, Allocate)}
-    return list(dict.fromkeys(a.buffer for a in accesses if a.is_write == write and a.buffer not in local))
-
-
-def block_name(access: Access) -> str:
-    return f'block "{access.site.block.name}"' if access.site.block else "a statement outside any block"
+    return footprint(func if scope is None else current(func, scope))
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,7 @@ class Stretch:
     depth: int
     first: int
     last: int
+    _trusted: set[Block] = field(default_factory=set, init=False)  # the blocks that `_require_repeatable` has passed
 
     @staticmethod
     def around(found: Footprint, depth: int, sites: Sequence[Site]) -> Stretch:
@@ -53,26 +47,25 @@ class Stretch:
 
     def require_settled(self, read: Access) -> None:
         """The read sees the value that its element has when the stretch ends, or one computed in the same way."""
-        writes = [write for write in self.writes(read.buffer) if not disjoint(write, read, self.depth)]
-        for write in writes:
+        for write in self.writes(read.buffer):
+            if write.position < read.position:
+                shared = write.site.shared_depth(read.site) - self.depth
+                if shared <= 0 or all(distance == 0 for distance in distances(write, read, self.depth, shared)):
+                    continue
+            if disjoint(write, read, self.depth):
+                continue
             if write.position > read.position:
-                raise Refusal(
-                    f"{block_name(write)} writes {read.buffer.name} after {block_name(read)} reads it", write.site.block
-                )
-        shared = [write.site.shared_depth(read.site) - self.depth for write in writes]
-        if not all(
-            distance == 0 for w, n in zip(writes, shared) if n > 0 for distance in distances(w, read, self.depth, n)
-        ):
+                reason = f"{write.author} writes {read.buffer.name} after {read.author} reads it"
+                raise Refusal(reason, write.site.path[-1], "Choose a loop that comes after every write of its inputs.")
             self.require_recomputed(read)
 
     def require_recomputed(self, read: Access) -> None:
         """The read sees a finished result of one pure block, whose own inputs are settled."""
-        writes = self.writes(read.buffer)
-        name, reader = read.buffer.name, block_name(read)
-        producer = next((stmt for stmt in writes[0].site.path if isinstance(stmt, Block)), None)
-        if producer is None or any(producer not in write.site.path for write in writes):
-            raise Refusal(f"more than one block writes {name}, so {reader} may see it unfinished", read.site.block)
-        require_pure(self.found, producer)
+        name, first = read.buffer.name, self.writes(read.buffer)[0]
+        producer = next((stmt for stmt in first.site.path if isinstance(stmt, Block)), None)
+        if producer is None:
+            raise Refusal(f"{first.author} writes {name}", first.site.path[-1], "Put it in a block.")
+        self._require_repeatable(producer)
         instance = self.found.instances[producer.identity]
         summed = loops_feeding(instance, producer, AxisKind.REDUCE)
         for var, _, _ in instance.site.loops[: instance.site.shared_depth(read.site)]:
@@ -80,23 +73,35 @@ class Stretch:
                 advice = "Use a loop outside the reduction, or reorder the reduction inward."
                 raise Refusal(f'block "{producer.name}" is still summing {name} over loop {var.name}', producer, advice)
         if not self.is_produced(read):
-            raise Refusal(
-                f'{reader} may read elements of {name} that block "{producer.name}" has not written', producer
-            )
-        for access in self.found.under(producer):
-            if not access.is_write and not any(producer in write.site.path for write in self.writes(access.buffer)):
+            reason = f'{read.author} may read elements of {name} that block "{producer.name}" has not written'
+            raise Refusal(reason, producer, "Choose a loop further out.")
+
+    def _require_repeatable(self, producer: Block) -> None:
+        """An instance of the block leaves the same values whenever it runs in the stretch."""
+        if producer in self._trusted:
+            return
+        outputs = footprint(producer).outside(write=True)
+        for buffer in outputs:
+            require_sole_writer(self.writes(buffer), producer)
+        require_pure(self.found, producer)
+        self.require_settled_inputs(producer)
+        self._trusted.add(producer)
+
+    def require_settled_inputs(self, block: Block) -> None:
+        written = {access.buffer for access in self.found.under(block) if access.is_write}
+        for access in self.found.under(block):
+            if access.buffer not in written:
                 self.require_settled(access)
 
     def is_produced(self, read: Access) -> bool:
         return fresh_depth(self.writes(read.buffer), read, least=self.depth) is not None
 
 
-def require_sole_writer(found: Footprint, block: Block, buffer: Buffer) -> None:
-    for write in found.writes(buffer):
+def require_sole_writer(writes: Sequence[Access], block: Block) -> None:
+    for write in writes:
         if block not in write.site.path:
-            raise Refusal(
-                f'{block_name(write)} writes {buffer.name} too, not only block "{block.name}"', write.site.block
-            )
+            reason = f'{write.author} writes {write.buffer.name} too, not only block "{block.name}"'
+            raise Refusal(reason, write.site.path[-1], f"{SEPARATE_BUFFERS} Use decompose_reduction last.")
 
 
 def require_intermediate(func: PrimFunc, scope: Block | None, block: Block, buffer: Buffer) -> None:

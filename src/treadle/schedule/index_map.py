@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.errors import ScheduleError
 from treadle.ir.expr import Binary, Const, Expr, Var, as_indices, binary
+from treadle.ir.stmt import Stmt
 from treadle.ir.visit import subexpressions, substitution
+from treadle.schedule.tree import Refusal
 
 _OPERATORS = ("+", "-", "*", "//", "%")
 _DEEPEST = 40
@@ -21,25 +21,23 @@ class IndexMap:
     indices: tuple[Expr, ...]
 
     @staticmethod
-    def of(function: IndexMap | Callable[..., Any], rank: int) -> IndexMap:
+    def of(function: IndexMap | Callable[..., Any], rank: int, at: Stmt) -> IndexMap:
         """Traces a Python function of `rank` indices."""
         variables = tuple(Var(f"i{axis}") for axis in range(rank))
+        advice = f"Give a function of {rank} indices that uses only them, integers and {' '.join(_OPERATORS)}."
         if isinstance(function, IndexMap):
             if len(function.variables) != rank:
-                raise ScheduleError(f"the index map takes {len(function.variables)} indices, but there are {rank}")
+                raise Refusal(f"the index map takes {len(function.variables)} indices", at, advice)
             return function
         try:
-            inspect.signature(function).bind(*variables)
-        except TypeError:
-            raise ScheduleError(f"the index map must be a function of {rank} indices") from None
-        result = function(*variables)
-        indices = as_indices(result if isinstance(result, tuple | list) else (result,))
+            result = function(*variables)
+            indices = as_indices(result if isinstance(result, tuple | list) else (result,))
+        except Exception as error:  # the function is the user's, and may fail in any way on symbolic indices
+            raise Refusal(f"the index map failed with {type(error).__name__}: {error}", at, advice) from None
         for part in subexpressions(*indices):
-            known = isinstance(part, Const) or part in set(variables) or getattr(part, "op", None) in _OPERATORS
-            if not known:
-                raise ScheduleError(
-                    f"an index map may use its indices, integers and {' '.join(_OPERATORS)}; not {part}"
-                )
+            is_operation = isinstance(part, Binary) and part.op in _OPERATORS
+            if not (is_operation or isinstance(part, Const) or part in set(variables)):
+                raise Refusal(f"the index map uses {part}", at, advice)
         return IndexMap(variables, indices)
 
     def __call__(self, *indices: Expr) -> tuple[Expr, ...]:

@@ -2,16 +2,26 @@
 
 from dataclasses import replace
 
-from treadle.analysis.accesses import Access, Footprint, analyzer_for, axis_ranges
+from treadle.analysis.accesses import Access, Footprint, analyzer_for, axis_ranges, symbol
+from treadle.analysis.coverage import reaches
 from treadle.analysis.structure import loads_in, sole_store
 from treadle.arith.analyzer import in_range
 from treadle.arith.inverse import left_inverse
 from treadle.ir.expr import Buffer, Expr, Load, Var, conjunction, conjuncts
-from treadle.ir.stmt import AxisKind, Block, Body, PrimFunc, Stmt, Store
-from treadle.ir.visit import blocks_in, bottom_up, map_bodies, map_own_expressions, substitute, substitution, updated
-from treadle.schedule.dataflow import Stretch, block_name, require_intermediate, require_sole_writer, scope_footprint
+from treadle.ir.stmt import AxisKind, Block, PrimFunc, Stmt, Store
+from treadle.ir.visit import bottom_up, map_bodies, map_own_expressions, substitute, substitution, updated
+from treadle.schedule.buffers import without_buffer
+from treadle.schedule.dataflow import (
+    SEPARATE_BUFFERS,
+    Stretch,
+    require_intermediate,
+    require_sole_writer,
+    scope_footprint,
+)
 from treadle.schedule.instances import covers_domain, require_pure
-from treadle.schedule.tree import Refusal, plain_position, replaced, without_allocation
+from treadle.schedule.tree import Refusal, path_to, plain_position, replaced, statements
+
+_INLINE_PRODUCER = "Use compute_inline on the producer instead."
 
 
 def compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
@@ -19,13 +29,11 @@ def compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
     found = scope_footprint(func, scope)
     store = _require_formula(found, block)
     require_intermediate(func, scope, block, store.buffer)
+    _require_no_views(func, store.buffer)
     reads = found.reads(store.buffer)
     stretch = _require_produced(found, block, store.buffer, reads)
     _require_unchanged_inputs(stretch, block, store.buffer, reads)
-    for other in blocks_in(func.body):
-        if any(match.source.buffer is store.buffer for match in other.matches):
-            raise Refusal(f'block "{other.name}" views {store.buffer.name} through match_buffer', other)
-    symbols = [Var("index") for _ in store.indices]
+    symbols = [symbol(axis) for axis in range(len(store.indices))]
     formula = substitute(store.value, _axes_from(block, store.indices, symbols))
 
     def inline(expr: Expr) -> Expr:
@@ -34,54 +42,82 @@ def compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
 
     rewrite = bottom_up(inline)
     readers = {stmt for read in reads for stmt in read.site.path}
+    around = set(path_to(func, scope) if scope else ())
 
     def visit(stmt: Stmt) -> Stmt:
-        if stmt not in readers and not (scope and scope in blocks_in((stmt,))):
+        if stmt not in readers and stmt not in around:
             return stmt
         new = map_own_expressions(map_bodies(stmt, lambda body: tuple(map(visit, body))), rewrite)
-        return updated(new, declared_reads=None) if isinstance(new, Block) else new
+        return updated(new, declared_reads=None) if isinstance(new, Block) and stmt in readers else new
 
     result = replace(func, body=tuple(map(visit, func.body)))
-    return without_allocation(replaced(result, {block: ()}), store.buffer)
+    return without_buffer(replaced(result, {block: ()}), store.buffer)
 
 
 def reverse_compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
     scope = plain_position(func, block).scope
     found = scope_footprint(func, scope)
-    store = _require_formula(found, block)
-    load, producer = _sole_producer(found, block, store)
-    produced = _require_formula(found, producer)
+    load, producer = _sole_producer(found, block, _require_formula(found, block))
+    if plain_position(func, producer).scope is not scope:
+        reason = f'blocks "{block.name}" and "{producer.name}" are not in the same scope'
+        raise Refusal(reason, producer, "Use reverse_compute_at instead.")
+    _require_formula(found, producer)
     require_intermediate(func, scope, producer, load.buffer)
-    for read in found.reads(load.buffer):
-        if block not in read.site.path:
-            raise Refusal(f"{block_name(read)} reads {load.buffer.name} too", read.site.block)
+    _require_no_views(func, load.buffer)
     stretch = _require_produced(found, producer, load.buffer, found.reads(load.buffer))
-    if not covers_domain(found, block, stretch.depth):
-        raise Refusal(f'block "{block.name}" runs on only a part of its domain', block)
-    instance = found.instances[producer.identity]
-    for access in found.under(block):
-        for other in stretch.accesses(access.buffer) if access.buffer is not load.buffer else ():
-            if block not in other.site.path and (access.is_write or other.is_write):
-                raise Refusal(f"{block_name(other)} uses {access.buffer.name} on the way there", other.site.block)
-    axes = _axes_from(block, load.indices, produced.indices)
-    there = substitution(axes)
-    wanted = [there(in_range(axis.var, axis.extent, axis.start)) for axis in block.axes]
+    _require_one_source_each(stretch, block, load.buffer)
+    _require_free_way(stretch, block, load.buffer)
+    merged = _merged(producer, found.instances[producer.identity], block, load)
+    return without_buffer(replaced(func, {producer: (merged,), block: ()}), load.buffer)
+
+
+def _merged(producer: Block, instance: Access, consumer: Block, load: Load) -> Block:
+    """The producer, computing the instance of the consumer that would read its result, where there is one."""
+    produced, store = sole_store(producer), sole_store(consumer)
+    assert produced is not None and store is not None
+    there = substitution(_axes_from(consumer, load.indices, produced.indices))
+    wanted = [there(in_range(axis.var, axis.extent, axis.start)) for axis in consumer.axes]
     wanted += [there(index) == written for index, written in zip(load.indices, produced.indices)]
-    in_loops = substitution({axis.var: axis.value for axis in producer.axes})
-    guards = [in_loops(c) for c in conjuncts(conjunction(wanted)) if not instance.site.analyzer.prove(in_loops(c))]
+    in_loops = map(substitution({axis.var: axis.value for axis in producer.axes}), conjuncts(conjunction(wanted)))
+    guards = [condition for condition in in_loops if not instance.site.analyzer.prove(condition)]
     simplify = analyzer_for(axis_ranges(producer.axes)).simplify
-    marker = Var("produced", load.dtype)
-    value = bottom_up(lambda expr: marker if expr is load else expr)(store.value)
-    value = substitute(simplify(there(value)), {marker: produced.value})
-    body: Body = (Store(store.buffer, tuple(simplify(there(index)) for index in store.indices), value),)
-    merged = replace(
-        producer,
-        body=body,
-        predicate=conjunction((producer.predicate, *guards)),
-        declared_reads=None,
-        declared_writes=None,
-    )
-    return without_allocation(replaced(func, {producer: (merged,), block: ()}), load.buffer)
+    hidden = Load(Buffer("produced", (), load.dtype), ())  # a load, so that the value is not taken for an index
+    value = simplify(there(bottom_up(lambda expr: hidden if expr is load else expr)(store.value)))
+    value = bottom_up(lambda expr: produced.value if expr is hidden else expr)(value)
+    body = (Store(store.buffer, tuple(simplify(there(index)) for index in store.indices), value),)
+    predicate = conjunction((producer.predicate, *guards))
+    return replace(producer, body=body, predicate=predicate, declared_reads=None, declared_writes=None)
+
+
+def _require_no_views(func: PrimFunc, buffer: Buffer) -> None:
+    for other in statements(func.body):
+        if isinstance(other, Block) and any(match.source.buffer is buffer for match in other.matches):
+            reason = f'block "{other.name}" views {buffer.name} through match_buffer'
+            raise Refusal(reason, other, "Use compute_at instead.")
+
+
+def _require_one_source_each(stretch: Stretch, consumer: Block, buffer: Buffer) -> None:
+    """The consumer alone reads the buffer, and every point of its domain takes a final value from the producer."""
+    found = stretch.found
+    if not covers_domain(found, consumer, stretch.depth):
+        raise Refusal(f'block "{consumer.name}" runs on only a part of its domain', consumer, _INLINE_PRODUCER)
+    for read in found.reads(buffer):
+        if consumer not in read.site.path:
+            raise Refusal(f"{read.author} reads {buffer.name} too", read.site.path[-1], _INLINE_PRODUCER)
+        always = replace(read, site=found.instances[consumer.identity].site)
+        if not reaches(found.writes(buffer)[0], always, stretch.depth):
+            reason = f'some instances of block "{consumer.name}" take nothing from {buffer.name}'
+            raise Refusal(reason, consumer, _INLINE_PRODUCER)
+        stretch.require_settled(read)
+
+
+def _require_free_way(stretch: Stretch, consumer: Block, buffer: Buffer) -> None:
+    """Nothing else in the stretch uses the consumer's result, or changes its other inputs."""
+    for access in stretch.found.under(consumer):
+        for other in stretch.accesses(access.buffer) if access.buffer is not buffer else ():
+            if consumer not in other.site.path and (access.is_write or other.is_write):
+                reason = f"{other.author} uses {access.buffer.name} on the way there"
+                raise Refusal(reason, other.site.path[-1], _INLINE_PRODUCER)
 
 
 def _require_formula(found: Footprint, block: Block) -> Store:
@@ -89,13 +125,13 @@ def _require_formula(found: Footprint, block: Block) -> Store:
     if block.init or block.axes_of(AxisKind.REDUCE):
         raise Refusal(f'block "{block.name}" is a reduction', block, "Use compute_at or reverse_compute_at instead.")
     if store is None:
-        raise Refusal(f'the body of block "{block.name}" is not one store', block)
+        raise Refusal(f'the body of block "{block.name}" is not one store', block, "Use compute_at instead.")
     require_pure(found, block)
     return store
 
 
 def _require_produced(found: Footprint, producer: Block, buffer: Buffer, reads: list[Access]) -> Stretch:
-    require_sole_writer(found, producer, buffer)
+    require_sole_writer(found.writes(buffer), producer)
     site = found.instances[producer.identity].site
     sites = [read.site for read in reads]
     # A loop that only some iterations of the producer share with a reader is no boundary for the values read.
@@ -103,7 +139,8 @@ def _require_produced(found: Footprint, producer: Block, buffer: Buffer, reads: 
         stretch = Stretch.around(found, depth, [site, *sites])
         if all(not read.is_foreign and stretch.is_produced(read) for read in reads):
             return stretch
-    raise Refusal(f'elements of {buffer.name} may be read before block "{producer.name}" has written them', producer)
+    reason = f'elements of {buffer.name} may be read before block "{producer.name}" has written them'
+    raise Refusal(reason, producer, "Have it write all that is read, before the first read.")
 
 
 def _require_unchanged_inputs(stretch: Stretch, block: Block, output: Buffer, reads: list[Access]) -> None:
@@ -112,10 +149,9 @@ def _require_unchanged_inputs(stretch: Stretch, block: Block, output: Buffer, re
         for write in stretch.writes(access.buffer) if access.buffer is not output else ():
             shared = max((write.site.shared_depth(read.site) for read in reads), default=0)
             if write.position > access.position or shared > stretch.depth:
-                raise Refusal(
-                    f"{block_name(write)} changes {access.buffer.name} before the result is used", write.site.block
-                )
-            stretch.require_settled(access)
+                reason = f"{write.author} changes {access.buffer.name} before the result is used"
+                raise Refusal(reason, write.site.path[-1], SEPARATE_BUFFERS)
+    stretch.require_settled_inputs(block)
 
 
 def _axes_from(block: Block, indices: tuple[Expr, ...], values: list[Var] | tuple[Expr, ...]) -> dict[Var, Expr]:
@@ -123,9 +159,8 @@ def _axes_from(block: Block, indices: tuple[Expr, ...], values: list[Var] | tupl
     analyzer = analyzer_for(axis_ranges(block.axes))
     inverse = left_inverse(analyzer, indices, [axis.var for axis in block.axes], values)
     if inverse is None:
-        raise Refusal(
-            f'several instances of block "{block.name}" use the element [{", ".join(map(str, indices))}]', block
-        )
+        reason = f'several instances of block "{block.name}" use the element [{", ".join(map(str, indices))}]'
+        raise Refusal(reason, block, _INLINE_PRODUCER)
     return inverse
 
 
@@ -139,6 +174,7 @@ def _sole_producer(found: Footprint, block: Block, store: Store) -> tuple[Load, 
         raise Refusal(f'block "{block.name}" has no producer block', block, "Use compute_inline instead.")
     own = [load for load in loads if load.buffer is latest.buffer]
     if len(own) > 1 or any(own[0] in loads_in(index) for index in store.indices):
-        advice = "Use compute_inline on the producer instead."
-        raise Refusal(f'block "{block.name}" reads {latest.buffer.name} at more than one place', block, advice)
+        raise Refusal(
+            f'block "{block.name}" reads {latest.buffer.name} at more than one place', block, _INLINE_PRODUCER
+        )
     return own[0], latest.site.block

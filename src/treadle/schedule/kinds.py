@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from treadle.analysis.dependence import dependences
 from treadle.analysis.structure import accumulation
-from treadle.analysis.verifier import describe
 from treadle.ir.stmt import For, LoopKind, PrimFunc
 from treadle.ir.visit import walk
 from treadle.schedule.tree import Refusal, path_to, replaced
@@ -34,5 +33,5 @@ def require_independent_iterations(func: PrimFunc, loop: For) -> None:
     block = dependence.write.site.block
     if block and block is dependence.other.site.block and accumulation(block):
         advice += f" To split the sum across threads or lanes, use rfactor({loop.var.name}) first."
-        raise Refusal(f'block "{block.name}" sums over it, so {describe(dependence)}', loop, advice)
-    raise Refusal(describe(dependence), loop, advice)
+        raise Refusal(f'block "{block.name}" sums over it, so {dependence}', loop, advice)
+    raise Refusal(str(dependence), loop, advice)

@@ -2,111 +2,127 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from treadle.analysis.accesses import analyzer_for, axis_ranges, footprint
-from treadle.analysis.regions import outer_site
+from treadle.analysis.accesses import analyzer_for, axis_ranges, footprint, lies_within
 from treadle.analysis.structure import accumulation
-from treadle.arith.analyzer import in_range
 from treadle.arith.inverse import left_inverse
 from treadle.arith.spans import sweep
 from treadle.ir.expr import ZERO, Address, Buffer, Expr, Var
-from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, PrimFunc, Stmt
-from treadle.ir.visit import (
-    blocks_in,
-    expressions_in,
-    map_expressions,
-    map_statements,
-    redirect_accesses,
-    substitute_body,
-)
-from treadle.schedule.dataflow import block_name, scope_footprint
+from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, Body, Evaluate, PrimFunc, Stmt
+from treadle.ir.visit import map_expressions, redirect_accesses, subexpressions, substitute_body
+from treadle.schedule.buffers import with_declarations
+from treadle.schedule.dataflow import scope_footprint
 from treadle.schedule.index_map import IndexMap
 from treadle.schedule.instances import covers_domain, require_pure
 from treadle.schedule.stages import loops_over
-from treadle.schedule.tree import Refusal, nest, own_loops, plain_position, replaced
+from treadle.schedule.tree import Refusal, nest, own_loops, plain_position, replaced, statements
+
+_OWN_COPY = "Use cache_read or cache_write first, and change the layout of the copy."
 
 
-def _image(
-    index_map: IndexMap, shape: Sequence[Expr], at: Block
-) -> tuple[tuple[Expr, ...], list[Var], dict[Var, Expr]]:
-    """The shape that holds the image of `shape`, variables over it, and the old indices in terms of those."""
+class _Image(NamedTuple):
+    """The shape that holds the image of a box, variables over it, and the old indices in terms of those."""
+
+    shape: tuple[Expr, ...]
+    variables: list[Var]
+    inverse: list[Expr]
+
+
+def _image(index_map: IndexMap, shape: Sequence[Expr], at: Block) -> _Image:
     ranges = tuple((var, ZERO, size) for var, size in zip(index_map.variables, shape))
     analyzer, sizes = analyzer_for(ranges), []
     for index in index_map.indices:
         span = sweep(analyzer, index, {var: (start, size) for var, start, size in ranges})
         if span is None or not analyzer.nonnegative(span.first):
-            raise Refusal(f"the new index {index} may be negative, or has no bound", at)
+            raise Refusal(f"the new index {index} may be negative, or has no bound", at, "Shift it to start at 0.")
         sizes.append((span.first + span.width + 1).expr())
     variables = [Var(f"v{axis}") for axis in range(len(sizes))]
     inverse = left_inverse(analyzer, index_map.indices, index_map.variables, variables)
     if inverse is None:
-        raise Refusal(f"`{index_map}` cannot be shown to keep different indices apart", at)
-    return tuple(sizes), variables, inverse
+        advice = "Keep every digit of each index, as in (i // 8, j, i % 8)."
+        raise Refusal(f"`{index_map}` cannot be shown to keep different indices apart", at, advice)
+    return _Image(tuple(sizes), variables, [inverse[var] for var in index_map.variables])
 
 
 def transform_layout(func: PrimFunc, block: Block, buffer: Buffer, index_map: IndexMap) -> PrimFunc:
-    for other in blocks_in(func.body):
-        if any(buffer in (match.buffer, match.source.buffer) for match in other.matches):
-            raise Refusal(f'block "{other.name}" views {buffer.name} through match_buffer', other)
-    if buffer.strides or any(isinstance(e, Address) and e.buffer is buffer for e in expressions_in(func.body)):
-        raise Refusal(f"{buffer.name} has strides, or its address is used", block, "Change layouts before prefetching.")
-    for access in footprint(func).by_buffer.get(buffer, ()):
-        analyzer = access.site.analyzer
-        if not all(analyzer.prove(in_range(index, size)) for index, size in zip(access.indices, buffer.shape)):
-            raise Refusal(
-                f"{block_name(access)} may index {buffer.name} out of range, which would go unnoticed",
-                access.site.block,
-            )
-    new = replace(buffer, shape=_image(index_map, buffer.shape, block)[0])
+    _require_plain_accesses(func, block, buffer)
+    new = replace(buffer, shape=_image(index_map, buffer.shape, block).shape)
 
-    def reallocate(stmt: Stmt) -> Stmt:
-        return Allocate(new) if isinstance(stmt, Allocate) and stmt.buffer is buffer else stmt
+    def redirect(old: Buffer, indices: tuple[Expr, ...]) -> tuple[Buffer, tuple[Expr, ...]]:
+        return (new, index_map(*indices)) if old is buffer else (old, indices)
 
-    body = redirect_accesses(func.body, lambda b, indices: (new, index_map(*indices)) if b is buffer else (b, indices))
-    result = replace(
-        func, params=tuple(new if p is buffer else p for p in func.params), body=map_statements(body, reallocate)
-    )
+    allocations = [stmt for stmt in statements(func.body) if isinstance(stmt, Allocate) and stmt.buffer is buffer]
+    result = replaced(func, {stmt: (Allocate(new),) for stmt in allocations})
+    users = {access.site.path[0] for access in footprint(result).by_buffer[buffer]}
+    changes: dict[Stmt, Body] = {stmt: redirect_accesses((stmt,), redirect) for stmt in users}
+    result = replace(replaced(result, changes), params=tuple(new if p is buffer else p for p in func.params))
     if set(func.implicit_sizes) != set(result.implicit_sizes):
-        raise Refusal(
-            f"a symbolic size would no longer follow from the shape of {buffer.name}", block, "Use cache_read first."
-        )
-    return result
+        raise Refusal(f"a symbolic size would no longer follow from the shape of {buffer.name}", block, _OWN_COPY)
+    return with_declarations(func, result, buffer, new)
+
+
+def _require_plain_accesses(func: PrimFunc, block: Block, buffer: Buffer) -> None:
+    """The buffer is only ever indexed, and within its bounds."""
+    for stmt in statements(func.body):
+        if isinstance(stmt, Block) and any(buffer in (m.buffer, m.source.buffer) for m in stmt.matches):
+            raise Refusal(f'block "{stmt.name}" views {buffer.name} through match_buffer', stmt, _OWN_COPY)
+        parts = subexpressions(stmt.value) if isinstance(stmt, Evaluate) else []
+        if any(isinstance(part, Address) and part.buffer is buffer for part in parts):
+            raise Refusal(f"the address of {buffer.name} is used", stmt, "Change layouts before prefetching.")
+    if buffer.strides:
+        raise Refusal(f"{buffer.name} has strides", block, _OWN_COPY)
+    for access in footprint(func).by_buffer[buffer]:
+        if access.is_foreign or not access.is_always_in_bounds:
+            reason = f"{access.author} may index {buffer.name} out of range, which would go unnoticed"
+            raise Refusal(reason, access.site.path[-1], "Clamp the index, or guard the access.")
 
 
 def transform_block_layout(func: PrimFunc, block: Block, index_map: IndexMap) -> PrimFunc:
     position, loops = plain_position(func, block), own_loops(func, block)
     found, depth = scope_footprint(func, position.scope), len(position.loops) - len(loops)
     require_pure(found, block)
-    if any(axis.start is not ZERO or axis.extent.vars & {a.var for a in block.axes} for axis in block.axes):
-        raise Refusal(f'the axes of block "{block.name}" must start at 0, and be rectangular', block)
+    _require_free_order(block)
     if not covers_domain(found, block, depth):
-        raise Refusal(f'block "{block.name}" must have loops of its own over all of its domain', block)
-    if block.init and not accumulation(block):
-        raise Refusal(f'the order in which block "{block.name}" reduces matters', block)
-    kinds = dict(zip(index_map.variables, (axis.kind for axis in block.axes)))
-    sizes, variables, inverse = _image(index_map, [axis.extent for axis in block.axes], block)
-    axes = []
-    for var, size, index in zip(variables, sizes, index_map.indices):
-        mixed = {kinds[each] for each in index.vars} or {AxisKind.SPATIAL}
-        if len(mixed) > 1:
-            raise Refusal(f"the new axis {index} mixes spatial and reduce axes", block)
-        axes.append(Axis(var, size, mixed.pop(), ZERO))
-    analyzer = analyzer_for(axis_ranges(axes))
-    old = [analyzer.simplify(inverse[var]) for var in index_map.variables]
-    onto = [in_range(value, axis.extent) for value, axis in zip(old, block.axes)]
-    onto += [index == var for index, var in zip(index_map(*old), variables)]
-    if not all(map(analyzer.prove, onto)):
-        raise Refusal(
-            f"`{index_map}` leaves gaps in the new domain {list(sizes)}", block, "Use split, which adds a predicate."
-        )
-    (renamed,) = substitute_body((replace(block, axes=()),), {axis.var: value for axis, value in zip(block.axes, old)})
+        reason = f'block "{block.name}" must have loops of its own over all of its domain'
+        raise Refusal(reason, block, "Renumber a block before moving it, or moving others into its loops.")
+    image = _image(index_map, [axis.extent for axis in block.axes], block)
+    kinds = (_kind_of(index, index_map, block) for index in index_map.indices)
+    axes = tuple(Axis(var, size, kind, ZERO) for var, size, kind in zip(image.variables, image.shape, kinds))
+    simplify = analyzer_for(axis_ranges(axes)).simplify
+    old = list(map(simplify, image.inverse))
+    _require_no_gaps(block, index_map, axes, old)
+    # The init keeps the reduce axes that it saw, though another term may now come first.
+    init = substitute_body(block.init, {axis.var: ZERO for axis in block.axes_of(AxisKind.REDUCE)})
+    values = {axis.var: value for axis, value in zip(block.axes, old)}
+    (renamed,) = map_expressions(substitute_body((replace(block, axes=(), init=init),), values), simplify)
     assert isinstance(renamed, Block)
-    renamed = replace(
-        renamed,
-        axes=tuple(axes),
-        init=map_expressions(renamed.init, analyzer.simplify),
-        body=map_expressions(renamed.body, analyzer.simplify),
-    )
-    around = outer_site(found.instances[block.identity].site, depth)
-    new_loops, new = loops_over(renamed, [(ZERO, size) for size in sizes], around, keep_unit_loops=True)
+    around = found.instances[block.identity].site.outer(depth)
+    new_loops, new = loops_over(replace(renamed, axes=axes), [(ZERO, size) for size in image.shape], around, True)
     return replaced(func, {(loops[0] if loops else block): nest(new_loops, (new,))})
+
+
+def _require_free_order(block: Block) -> None:
+    own = {axis.var for axis in block.axes}
+    if any(axis.start is not ZERO or axis.extent.vars & own for axis in block.axes):
+        reason = f'the axes of block "{block.name}" must start at 0, and be rectangular'
+        raise Refusal(reason, block, "Use split, fuse and reorder instead.")
+    if block.init and not accumulation(block):
+        reason = f'the order in which block "{block.name}" reduces matters'
+        raise Refusal(reason, block, "Use split, fuse and reorder instead.")
+
+
+def _kind_of(index: Expr, index_map: IndexMap, block: Block) -> AxisKind:
+    kinds = {axis.kind for axis, var in zip(block.axes, index_map.variables) if var in index.vars}
+    if len(kinds) > 1:
+        raise Refusal(f"the new axis {index} mixes spatial and reduce axes", block, "Map each kind on its own.")
+    return kinds.pop() if kinds else AxisKind.SPATIAL
+
+
+def _require_no_gaps(block: Block, index_map: IndexMap, axes: Sequence[Axis], old: Sequence[Expr]) -> None:
+    """Each point of the new domain is the image of one of the old."""
+    analyzer = analyzer_for(axis_ranges(axes))
+    inside = all(lies_within(analyzer, value, ZERO, axis.extent) for value, axis in zip(old, block.axes))
+    if not (inside and all(analyzer.equal(index, axis.var) for index, axis in zip(index_map(*old), axes))):
+        reason = f"`{index_map}` leaves gaps in the new domain {[axis.extent for axis in axes]}"
+        raise Refusal(reason, block, "Use split, which adds a predicate.")

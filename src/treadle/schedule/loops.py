@@ -8,12 +8,11 @@ from dataclasses import replace
 from treadle.analysis.accesses import footprint
 from treadle.analysis.dependence import Dependence, dependences
 from treadle.analysis.structure import accumulation
-from treadle.analysis.verifier import describe
 from treadle.arith.analyzer import prove, simplify
-from treadle.ir.expr import TRUE, ZERO, Expr, Var, as_index, ceildiv, maximum, product, select
+from treadle.ir.expr import ZERO, Expr, Var, as_index, ceildiv, maximum, product, select
 from treadle.ir.stmt import Block, Body, For, If, LoopKind, PrimFunc, Stmt
 from treadle.ir.visit import substitute_body, updated
-from treadle.schedule.instances import require_init_first
+from treadle.schedule.sums import require_init_first
 from treadle.schedule.tree import Refusal, nest, path_to, replaced
 
 
@@ -24,7 +23,7 @@ def split(func: PrimFunc, loop: For, factors: Sequence[int | None]) -> tuple[Pri
     offset = simplify(sum((part * product(extents[i + 1 :]) for i, part in enumerate(parts)), ZERO))
     body = substitute_body(loop.body, {loop.var: offset + loop.start})
     if not prove(product(extents) <= loop.extent):
-        body = guarded(body, offset < loop.extent)
+        body = _guarded(body, offset < loop.extent)
     loops = [For(part, extent, ()) for part, extent in zip(parts, extents)]
     return replaced(func, {loop: nest(loops, body)}), parts
 
@@ -32,9 +31,11 @@ def split(func: PrimFunc, loop: For, factors: Sequence[int | None]) -> tuple[Pri
 def _split_extents(loop: For, factors: Sequence[int | None]) -> list[Expr]:
     given = [factor for factor in factors if factor is not None]
     if not factors or len(factors) - len(given) > 1:
-        raise Refusal(f"the factors {list(factors)} must be one or more, with at most one None", loop)
+        advice = "Give for example [None, 8], to have the outer extent inferred."
+        raise Refusal(f"the factors {list(factors)} must be one or more, with at most one None", loop, advice)
     if any(factor <= 0 for factor in given) or math.prod(given) >= 2**40:
-        raise Refusal(f"the factors {list(factors)} must be positive, with a product below 2**40", loop)
+        advice = "Give None for a factor that is to be inferred."
+        raise Refusal(f"the factors {list(factors)} must be positive, with a product below 2**40", loop, advice)
     if len(given) == len(factors) and not prove(loop.extent <= product(given)):
         advice = "Give None for one factor, to have it inferred."
         raise Refusal(f"the factors {given} cover fewer than its {loop.extent} iterations", loop, advice)
@@ -63,7 +64,7 @@ def fuse(func: PrimFunc, loops: Sequence[For]) -> tuple[PrimFunc, Var]:
 
 def reorder(func: PrimFunc, ordered: Sequence[For]) -> PrimFunc:
     if len(set(ordered)) != len(ordered):
-        raise Refusal("a loop is given twice")
+        raise Refusal("a loop is given twice", max(ordered, key=ordered.count), "Name each loop once.")
     old = _chain(func, ordered)
     slots = iter(ordered)
     new = [next(slots) if loop in ordered else loop for loop in old]
@@ -73,18 +74,31 @@ def reorder(func: PrimFunc, ordered: Sequence[For]) -> PrimFunc:
         return func
     for index, loop in enumerate(new):
         _require_independent_range(loop, new[index + 1 :])
-    order = [old.index(loop) for loop in new]
+    _require_same_results(func, old, [old.index(loop) for loop in new])
+    return replaced(func, {old[0]: nest(new, old[-1].body)})
+
+
+def _require_same_results(func: PrimFunc, loops: Sequence[For], order: Sequence[int]) -> None:
+    """Only the terms of a sum may trade places."""
     sums: dict[Block, None] = {}
-    for dependence in dependences(func, old):
-        block = dependence.write.site.block
+    for dependence in dependences(func, loops):
         if not _is_reversed(dependence, order):
             continue
-        if block is None or block is not dependence.other.site.block or not accumulation(block):
-            raise Refusal(f"{describe(dependence)}, and their order would change", old[0])
+        block = dependence.write.site.block
+        if block is None or not _is_within_sum(dependence, block):
+            advice = "Keep the order of the loops that carry this dependence."
+            raise Refusal(f"{dependence}, and their order would change", loops[0], advice)
         sums[block] = None
+    found = footprint(func)
     for block in sums:
-        require_init_first(footprint(func), block, old)
-    return replaced(func, {old[0]: nest(new, old[-1].body)})
+        require_init_first(found, block, loops, found.under(block))
+
+
+def _is_within_sum(dependence: Dependence, block: Block) -> bool:
+    """Whether both accesses are to the result of a block that accumulates, and neither decides if or where it runs."""
+    fold, accesses = accumulation(block), (dependence.write, dependence.other)
+    inside = all(access.site.block is block and access.site.path[-1] is not block for access in accesses)
+    return inside and fold is not None and fold.store.buffer is dependence.write.buffer
 
 
 def _chain(func: PrimFunc, loops: Sequence[For]) -> list[For]:
@@ -92,7 +106,8 @@ def _chain(func: PrimFunc, loops: Sequence[For]) -> list[For]:
     path = max((path_to(func, loop) for loop in loops), key=len)
     for loop in loops:
         if loop not in path:
-            raise Refusal(f"loop {loop.var.name} is not in one nest with the others", loop)
+            advice = "Give loops that lie around one block, as get_loops returns them."
+            raise Refusal(f"loop {loop.var.name} is not in one nest with the others", loop, advice)
     chain = path[min(map(path.index, loops)) :]
     for outer, inner in itertools.pairwise(chain):
         if not isinstance(outer, For) or outer.body != (inner,):
@@ -127,10 +142,11 @@ def _require_independent_range(loop: For, others: Sequence[For]) -> None:
         raise Refusal(f"the range of loop {loop.var.name} is read from memory", loop, "Name it with a variable first.")
     for other in others:
         if other.var in loop.start.vars | loop.extent.vars:
-            raise Refusal(f"the range of loop {loop.var.name} depends on loop {other.var.name}", loop)
+            advice = "Give it a fixed range, and guard its blocks with T.where."
+            raise Refusal(f"the range of loop {loop.var.name} depends on loop {other.var.name}", loop, advice)
 
 
-def guarded(body: Body, condition: Expr) -> Body:
+def _guarded(body: Body, condition: Expr) -> Body:
     """`body`, run only where `condition` holds. Blocks take it as a predicate, so that nests stay perfect."""
     if not all(
         isinstance(stmt, Block) or (isinstance(stmt, For) and stmt.start.pure and stmt.extent.pure) for stmt in body
@@ -142,6 +158,6 @@ def guarded(body: Body, condition: Expr) -> Body:
             old = stmt.predicate
             return replace(stmt, predicate=condition & old if old.pure else select(condition, old, False))
         assert isinstance(stmt, For)
-        return updated(stmt, body=guarded(stmt.body, condition))
+        return updated(stmt, body=_guarded(stmt.body, condition))
 
-    return body if condition is TRUE else tuple(map(guard, body))
+    return tuple(map(guard, body))

@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle.analysis.accesses import Access, Footprint, Site
+from treadle.analysis.accesses import Access, Footprint, Site, footprint, symbol
 from treadle.analysis.coverage import conditions_to_reach, reaches
-from treadle.analysis.regions import outer_site
+from treadle.analysis.structure import sole_store
 from treadle.arith.inverse import solve
-from treadle.arith.spans import clip, sweep, union
+from treadle.arith.spans import Span, clip, sweep, union
 from treadle.ir.expr import Buffer, Expr, Var, conjunction, conjuncts
-from treadle.ir.stmt import Block, Body, For, PrimFunc
+from treadle.ir.stmt import Block, For, PrimFunc
 from treadle.ir.visit import substitute
 from treadle.schedule.dataflow import (
+    SEPARATE_BUFFERS,
     Stretch,
-    block_name,
-    outside_buffers,
     require_intermediate,
     require_sole_writer,
     scope_footprint,
@@ -30,121 +29,140 @@ class _Move:
     def __init__(self, func: PrimFunc, block: Block, loop: For) -> None:
         here, there = plain_position(func, block), plain_position(func, loop)
         if here.scope is not there.scope:
-            raise Refusal(f'block "{block.name}" and loop {loop.var.name} are not in the same block', loop)
+            reason = f'block "{block.name}" and loop {loop.var.name} are not in the same block'
+            raise Refusal(reason, loop, "Move the block around it instead.")
         if loop in here.between:
-            raise Refusal(f'block "{block.name}" is already inside loop {loop.var.name}', loop)
+            reason = f'block "{block.name}" is already inside loop {loop.var.name}'
+            raise Refusal(reason, loop, "Choose a loop that is not around it.")
         self.func, self.block, self.loop, self.scope = func, block, loop, here.scope
         self.found = scope_footprint(func, here.scope)
         self.instance, self.site = self.found.instances[block.identity], self.found.loop_sites[loop.var]
-        self.stretch = Stretch.around(
-            self.found, self.instance.site.shared_depth(self.site), [self.instance.site, self.site]
-        )
-        own = self.found.under(block)
-        self.outputs = outside_buffers(block, own, write=True)
-        self.inputs = [buffer for buffer in outside_buffers(block, own, write=False) if buffer not in self.outputs]
+        depth = self.instance.site.shared_depth(self.site)
+        self.stretch = Stretch.around(self.found, depth, [self.instance.site, self.site])
+        self.outputs = footprint(block).outside(write=True)
+        self.inputs = [buffer for buffer in footprint(block).outside(write=False) if buffer not in self.outputs]
         require_pure(self.found, block)
-        self.require_settled_inputs(self.stretch, block)
-
-    def require_settled_inputs(self, stretch: Stretch, block: Block) -> None:
-        for access in stretch.found.under(block):
-            if access.buffer in self.inputs:
-                stretch.require_settled(access)
+        self.stretch.require_settled_inputs(block)
 
     def loops_for(self, accesses: Sequence[Access], write: bool, keep_unit_loops: bool) -> tuple[list[For], Block]:
         """Loops over the instances whose writes, or reads, are what `accesses` touch in one iteration of the loop."""
-        depth, inside = len(self.site.loops), Footprint(self.block)
-        axes = [axis.var for axis in self.block.axes]
-        spans: dict[Var, list] = {var: [] for var in axes}
-        for access in accesses:
-            own = next(each for each in inside.by_buffer[access.buffer] if each.is_write == write)
-            unknowns = [*axes, *own.site.running(0)]
-            symbols = [Var("index") for _ in access.indices]
-            guess = solve(own.site.analyzer, list(zip(own.indices, symbols)), unknowns)
-            for var in axes:
-                value = substitute(guess[var], dict(zip(symbols, access.indices))) if var in guess else None
-                spans[var].append(
-                    None if value is None else sweep(access.site.analyzer, value, access.site.running(depth))
-                )
-        outer = outer_site(self.site, depth)
+        outer = self.site.outer(len(self.site.loops))
+        spans = [self._axis_spans(access, write) for access in accesses]
         box = []
         for axis in self.block.axes:
-            span = clip(outer.analyzer, union(spans[axis.var]), axis.extent, axis.start)
+            span = clip(outer.analyzer, union([each.get(axis.var) for each in spans]), axis.extent, axis.start)
             box.append((span.start, span.extent))
         return loops_over(self.block, box, outer, keep_unit_loops)
 
-    def place(self, new: Body, earliest: int, latest: int, index: int) -> tuple[PrimFunc, Stretch]:
-        """The function with the block taken out and `new` put into the loop, and the same stretch of that."""
-        position = {-1: latest, -2: earliest}.get(index, index)
-        if earliest > latest:
-            raise Refusal(
-                f'in loop {self.loop.var.name}, a consumer of block "{self.block.name}" precedes a producer', self.loop
-            )
-        if not earliest <= position <= latest:
-            raise Refusal(f"index {index} is not among the legal places, {earliest} to {latest}", self.loop)
-        body = (*self.loop.body[:position], *new, *self.loop.body[position:])
+    def _axis_spans(self, access: Access, write: bool) -> dict[Var, Span | None]:
+        """A guess at the values of the block's axes that go with another block's access."""
+        own = next(each for each in footprint(self.block).by_buffer[access.buffer] if each.is_write == write)
+        axes, symbols = [axis.var for axis in self.block.axes], list(map(symbol, range(len(access.indices))))
+        guess = solve(own.site.analyzer, list(zip(own.indices, symbols)), [*axes, *own.site.running(0)])
+        element, running = dict(zip(symbols, access.indices)), access.site.running(len(self.site.loops))
+        return {v: sweep(access.site.analyzer, substitute(guess[v], element), running) for v in axes if v in guess}
+
+    def place(self, loops: Sequence[For], moved: Block, index: int) -> tuple[PrimFunc, Stretch]:
+        """The function with the block taken out and its new nest put into the loop, and the same stretch of that."""
+        position = self._position(index)
+        body = (*self.loop.body[:position], *nest(loops, (moved,)), *self.loop.body[position:])
         func = replaced(self.func, {self.block: (), self.loop: (replace(self.loop, body=body),)})
         found = scope_footprint(func, self.scope)
-        # The accesses have only changed places within the stretch, unless the new loops guard some.
+        # What comes before and after the stretch is as it was.
         grown = len(found.accesses) - len(self.found.accesses)
         return func, replace(self.stretch, found=found, last=self.stretch.last + grown)
 
-    def children_touching(self, buffers: Sequence[Buffer], write: bool) -> list[int]:
-        """Which statements of the loop's body write, or read, any of the buffers."""
-        accesses = (a for buffer in buffers for a in self.found.by_buffer[buffer] if a.is_write == write)
-        depth = len(self.site.path)
-        return [self.loop.body.index(a.site.path[depth]) for a in accesses if self.loop in a.site.path[:-1]]
+    def _position(self, index: int) -> int:
+        earliest = max(self._children_touching(self.inputs, write=True), default=-1) + 1
+        latest = min(self._children_touching(self.outputs, write=False), default=len(self.loop.body))
+        if earliest > latest:
+            reason = f'in loop {self.loop.var.name}, a consumer of block "{self.block.name}" precedes a producer'
+            raise Refusal(reason, self.loop, "Choose a loop further in, or further out.")
+        position = {-1: latest, -2: earliest}.get(index, index)
+        if not earliest <= position <= latest:
+            advice = f"Give an index from {earliest} to {latest}, or -1 or -2."
+            raise Refusal(f"index {index} is not a legal place in loop {self.loop.var.name}", self.loop, advice)
+        return position
 
-    def legal_places(self) -> tuple[int, int]:
-        earliest = max(self.children_touching(self.inputs, write=True), default=-1) + 1
-        return earliest, min(self.children_touching(self.outputs, write=False), default=len(self.loop.body))
+    def _children_touching(self, buffers: Sequence[Buffer], write: bool) -> list[int]:
+        """Which statements of the loop's body write, or read, any of the buffers."""
+        accesses = (a for a in self.found.inside(self.loop) if a.is_write == write and a.buffer in buffers)
+        return [self.loop.body.index(access.site.path[len(self.site.path)]) for access in accesses]
+
+    def ran_before(self, new: Access) -> bool:
+        """Whether each of the new instances also ran in the old place."""
+        depth = self.stretch.depth
+        return covers_domain(self.found, self.block, depth) or reaches(self.instance, new, depth, in_order=False)
 
 
 def compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops: bool, index: int) -> PrimFunc:
     move = _Move(func, block, loop)
     for buffer in move.outputs:
         require_intermediate(func, move.scope, block, buffer)
-        require_sole_writer(move.found, block, buffer)
+        require_sole_writer(move.found.writes(buffer), block)
     reads = _reads_by_others(move.found, block, move.outputs)
-    if not reads:
-        raise Refusal(f'nothing reads what block "{block.name}" writes', block)
+    _require_consumers_inside(block, loop, reads)
     for read in reads:
-        if loop not in read.site.path[:-1]:
-            advice = "Choose a loop around every consumer, or move this one there first."
-            raise Refusal(
-                f"{block_name(read)} reads {read.buffer.name} outside loop {loop.var.name}", read.site.block, advice
-            )
         move.stretch.require_recomputed(read)
     loops, moved = move.loops_for(reads, True, keep_unit_loops)
     moved = _with_conditions(moved, _shared_guards(reads, move.site))
-    result, stretch = move.place(nest(loops, (moved,)), *move.legal_places(), index)
+    result, stretch = move.place(loops, moved, index)
     for read in _reads_by_others(stretch.found, moved, move.outputs):
         stretch.require_recomputed(read)
+    if not (_cannot_fail(block) or move.ran_before(stretch.found.instances[block.identity])):
+        reason = f'block "{block.name}" would run where it is skipped now, and might index out of range there'
+        raise Refusal(reason, block, "Shrink its axes to what it computes.")
     return result
 
 
 def reverse_compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops: bool, index: int) -> PrimFunc:
     move = _Move(func, block, loop)
-    writes = [write for buffer in move.inputs for write in move.found.writes(buffer) if loop in write.site.path]
-    if not writes or writes[0].position > move.instance.position:
+    writes = [access for access in move.found.inside(loop) if access.is_write and access.buffer in move.inputs]
+    if not writes or writes[0].position >= move.instance.position:
         advice = "To move a producer to its consumers, use compute_at."
         raise Refusal(f'loop {loop.var.name} holds no producer of block "{block.name}"', loop, advice)
-    for access in (access for buffer in move.outputs for access in move.stretch.accesses(buffer)):
-        if block not in access.site.path:
-            verb = "writes" if access.is_write else "reads"
-            raise Refusal(f"{block_name(access)} {verb} {access.buffer.name} on the way there", access.site.block)
-    if not covers_domain(move.found, block, move.stretch.depth):
-        raise Refusal(f'block "{block.name}" runs on only a part of its domain', block)
-    last = writes[-1]
-    loops, moved = move.loops_for([last], False, keep_unit_loops)
-    result, stretch = move.place(nest(loops, (moved,)), *move.legal_places(), index)
-    if missing := _conditions_for_inputs(stretch, moved, last.buffer, len(move.site.loops)):
+    _require_undisturbed_outputs(move)
+    loops, moved = move.loops_for(writes[-1:], False, keep_unit_loops)
+    result, stretch = move.place(loops, moved, index)
+    if missing := _conditions_for_inputs(stretch, moved, writes[-1].buffer, len(move.site.loops)):
         moved = _with_conditions(moved, missing)
-        result, stretch = move.place(nest(loops, (moved,)), *move.legal_places(), index)
+        result, stretch = move.place(loops, moved, index)
     require_pure(stretch.found, moved)
-    move.require_settled_inputs(stretch, moved)
-    if not covers_domain(stretch.found, moved, stretch.depth):
-        raise Refusal(f'loop {loop.var.name} does not produce all that block "{block.name}" needs', loop)
+    stretch.require_settled_inputs(moved)
+    _require_same_instances(move, stretch.found, moved)
     return result
+
+
+def _require_consumers_inside(block: Block, loop: For, reads: Sequence[Access]) -> None:
+    if not reads:
+        raise Refusal(f'nothing reads what block "{block.name}" writes', block, "Use reverse_compute_at instead.")
+    for read in reads:
+        if loop not in read.site.path[:-1]:
+            reason = f"{read.author} reads {read.buffer.name} outside loop {loop.var.name}"
+            advice = "Choose a loop around every consumer, or move this one there first."
+            raise Refusal(reason, read.site.path[-1], advice)
+
+
+def _require_undisturbed_outputs(move: _Move) -> None:
+    for access in (access for buffer in move.outputs for access in move.stretch.accesses(buffer)):
+        if move.block not in access.site.path:
+            reason = f"{access.author} {'writes' if access.is_write else 'reads'} {access.buffer.name} on the way there"
+            raise Refusal(reason, access.site.path[-1], SEPARATE_BUFFERS)
+
+
+def _require_same_instances(move: _Move, found: Footprint, moved: Block) -> None:
+    new, depth = found.instances[moved.identity], move.stretch.depth
+    if not move.ran_before(new):
+        advice = "Shrink its axes to what it computes."
+        raise Refusal(f'block "{moved.name}" runs on only a part of its domain', moved, advice)
+    if not (covers_domain(found, moved, depth) or reaches(new, move.instance, depth, in_order=False)):
+        reason = f'loop {move.loop.var.name} does not produce all that block "{moved.name}" needs'
+        raise Refusal(reason, move.loop, "Choose a loop further out, or use compute_at on the producer.")
+
+
+def _cannot_fail(block: Block) -> bool:
+    """Whether an instance whose result nobody reads does no harm, whatever its inputs hold."""
+    return sole_store(block) is not None and all(access.is_always_in_bounds for access in footprint(block).accesses)
 
 
 def _reads_by_others(found: Footprint, block: Block, buffers: Sequence[Buffer]) -> list[Access]:

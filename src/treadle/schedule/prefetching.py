@@ -1,49 +1,57 @@
 """The primitive that asks for memory before it is needed. A hint changes no result, wherever it points."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle import dtype as dt
 from treadle.analysis.regions import swept_region
 from treadle.arith.analyzer import simplify
-from treadle.ir.expr import ZERO, Address, Call, ceildiv, product
-from treadle.ir.stmt import Block, Evaluate, For, LoopKind, PrimFunc
+from treadle.ir.expr import ZERO, Address, Call, Expr, ceildiv, product, static
+from treadle.ir.stmt import Block, Evaluate, For, LoopKind, PrimFunc, Region
 from treadle.ir.visit import substitute
-from treadle.schedule.caching import nth_buffer
+from treadle.schedule.buffers import nth_buffer
 from treadle.schedule.dataflow import scope_footprint
 from treadle.schedule.tree import Refusal, plain_position, replaced
 
 _LINE_BYTES = 64
+_MOST_LINES = 16
 
 
 def prefetch(func: PrimFunc, block: Block, index: int, loop: For, at: For, offset: int) -> PrimFunc:
     buffer, position = nth_buffer(block, index, write=False), plain_position(func, block)
-    loops = position.loops
-    if loop not in loops or at not in loops[loops.index(loop) :]:
-        raise Refusal(f'both loops must be around block "{block.name}", the second inside the first', block)
-    depth = loops.index(loop) + 1
-    spread = loops[depth : loops.index(at) + 1]
-    if any(each.kind is LoopKind.VECTORIZED for each in loops[: loops.index(at) + 1]):
-        raise Refusal("the requests would be made inside a vectorised loop", at)
+    _require_nested(block, position.loops, loop, at)
+    if abs(offset) >= 2**31:
+        raise Refusal(f"the offset {offset} is too large", loop, "Give a small number of iterations.")
+    depth = position.loops.index(loop) + 1
+    spread = position.loops[depth : position.loops.index(at) + 1]
     reads = [read for read in scope_footprint(func, position.scope).under(block) if read.buffer is buffer]
-    if not reads:
-        raise Refusal(f"{buffer.name} is a view", block)
     region = swept_region(reads, depth)
-    reach = sum(((extent - 1) * stride for extent, stride in zip(region.extents, buffer.element_strides)), ZERO) + 1
-    size = simplify(reach * dt.itemsize(buffer.dtype))
-    if size is not simplify(product(region.extents) * dt.itemsize(buffer.dtype)):
-        advice = "Pack it first, with cache_read and transform_layout."
-        raise Refusal(
-            f"what one iteration of loop {loop.var.name} reads of {buffer.name} is not contiguous", loop, advice
-        )
-    step = simplify(ceildiv(size, product(each.extent for each in spread)))
-    turn = ZERO
+    step = simplify(ceildiv(_contiguous_bytes(region, loop), product(each.extent for each in spread)))
+    turn: Expr = ZERO
     for each in spread:
         turn = turn * each.extent + (each.var - each.start)
     ahead = Address(buffer, [simplify(substitute(start, {loop.var: loop.var + offset})) for start in region.starts])
-    lines = 1 if step.vars else min(math.ceil(int(step) / _LINE_BYTES), 16)  # type: ignore[call-overload]
-    hints = (
-        Evaluate(Call("prefetch", (ahead, simplify(turn * step + line * _LINE_BYTES)), "int32"))
-        for line in range(lines)
-    )
+    lines = min(math.ceil((static(step) or 1) / _LINE_BYTES), _MOST_LINES)
+    distances = (simplify(turn * step + line * _LINE_BYTES) for line in range(lines))
+    hints = (Evaluate(Call("prefetch", (ahead, distance), "int32")) for distance in distances)
     return replaced(func, {at: (replace(at, body=(*hints, *at.body)),)})
+
+
+def _require_nested(block: Block, loops: Sequence[For], loop: For, at: For) -> None:
+    if loop not in loops or at not in loops[loops.index(loop) :]:
+        reason = f'both loops must be around block "{block.name}", the second inside the first'
+        raise Refusal(reason, block, "Choose them from get_loops of the block.")
+    for each in loops[: loops.index(at) + 1]:
+        if each.kind is LoopKind.VECTORIZED or not (each.start.pure and each.extent.pure):
+            reason = f"the requests would be made inside loop {each.var.name}, which is vectorised or depends on data"
+            raise Refusal(reason, each, "Choose a loop further out.")
+
+
+def _contiguous_bytes(region: Region, loop: For) -> Expr:
+    buffer = region.buffer
+    reach = sum(((extent - 1) * stride for extent, stride in zip(region.extents, buffer.element_strides)), ZERO) + 1
+    if simplify(reach) is not simplify(product(region.extents)):
+        reason = f"what one iteration of loop {loop.var.name} reads of {buffer.name} is not contiguous"
+        raise Refusal(reason, loop, "Pack it first, with cache_read and transform_layout.")
+    return reach * dt.itemsize(buffer.dtype)

@@ -1,142 +1,220 @@
 """Primitives that take a reduction apart: decompose_reduction and rfactor."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from treadle.analysis.accesses import Access, Footprint, Site
 from treadle.analysis.dependence import distances
-from treadle.analysis.structure import accumulation, identity_of
+from treadle.analysis.structure import Accumulation, accumulation, identity_of
 from treadle.arith.analyzer import simplify
-from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Var, binary, conjunction, conjuncts
-from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, For, LoopKind, PrimFunc, Store
-from treadle.ir.visit import expressions_in, substitute, substitute_body, substitution, with_fresh_definitions
-from treadle.schedule.dataflow import block_name, scope_footprint
-from treadle.schedule.instances import loops_feeding, require_init_first
-from treadle.schedule.tree import Refusal, nest, own_loops, plain_position, replaced, unused_name, with_allocation
+from treadle.ir.expr import ONE, ZERO, Buffer, Expr, Load, Var, binary, conjunction, conjuncts
+from treadle.ir.stmt import Axis, AxisKind, Block, For, LoopKind, PrimFunc, Store
+from treadle.ir.visit import blocks_in, substitute, substitute_body, substitution, with_fresh_definitions
+from treadle.schedule.buffers import with_allocation
+from treadle.schedule.dataflow import scope_footprint
+from treadle.schedule.instances import require_static_instances
+from treadle.schedule.sums import first_term, loops_feeding, require_init_first, starts_with_init
+from treadle.schedule.tree import Refusal, nest, own_loops, plain_position, replaced, replaced_in, unused_name
+
+_KEEP_APART = "Do this before fusing a spatial loop with a reduce loop."
 
 
 def decompose_reduction(func: PrimFunc, block: Block, loop: For) -> tuple[PrimFunc, Block]:
     position = plain_position(func, block)
-    if not block.init:
-        raise Refusal(f'block "{block.name}" has no init', block)
-    if loop not in position.loops:
-        raise Refusal(f'loop {loop.var.name} is not around block "{block.name}"', loop)
-    if block.matches or any(isinstance(stmt, Allocate) for stmt in block.body):
-        raise Refusal(f'block "{block.name}" has buffers of its own, which its init may use', block)
-    found = scope_footprint(func, position.scope)
-    instance, depth = found.instances[block.identity], position.loops.index(loop)
-    summed = loops_feeding(instance, block, AxisKind.REDUCE)
-    for outer in position.loops[:depth]:
-        if outer.var in summed:
-            advice = f"Use loop {outer.var.name}, or one outside it."
-            raise Refusal(f'block "{block.name}" sums over loop {outer.var.name}, which is further out', outer, advice)
-    inner = position.loops[depth:]
-    require_init_first(found, block, inner)
-    for access in found.under(*block.init):
-        for other in found.under(loop):
-            if other.buffer is access.buffer and (access.is_write or other.is_write) and other.site.block is not block:
-                shared = access.site.shared_depth(other.site) - depth
-                if other.position < access.position or any(d != 0 for d in distances(access, other, depth, shared)):
-                    raise Refusal(
-                        f"{block_name(other)} uses {other.buffer.name} before the init does", other.site.block
-                    )
-            elif other.buffer is access.buffer and other.is_write and not access.is_write:
-                raise Refusal(f'the init of block "{block.name}" reads {access.buffer.name}, which changes', block)
-    spatial = loops_feeding(instance, block, AxisKind.SPATIAL) | {
-        var for axis in block.axes_of(AxisKind.SPATIAL) for var in axis.value.vars - summed
-    }
-    kept = [each for each in inner if each.var in spatial]
-    values = {each.var: Var(f"{each.var.name}_init") if each in kept else each.start for each in inner}
-    rename = substitution(values)
-    starts = {axis.var: axis.start for axis in block.axes_of(AxisKind.REDUCE)}
-    axes = tuple(replace(axis, value=rename(axis.value)) for axis in block.axes if axis.var not in starts)
-    guards = (rename(c) if c.vars.isdisjoint(summed) else simplify(rename(c)) for c in conjuncts(block.predicate))
-    body = substitute_body(block.init, {**starts, **values})
-    (init,) = with_fresh_definitions(
-        (Block(unused_name(func, f"{block.name}_init"), axes, body, (), conjunction(guards)),)
-    )
-    assert isinstance(init, Block)
-    loops = [replace(each, var=values[each.var], start=rename(each.start), extent=rename(each.extent)) for each in kept]  # type: ignore[arg-type]
+    _require_init_inside(block, loop, position.loops)
+    found, loops = scope_footprint(func, position.scope), position.loops[position.loops.index(loop) :]
+    instance = found.instances[block.identity]
+    require_static_instances(instance, block)
+    _require_sum_inside(instance, block, loops)
+    summed = _reduce_loops(instance, block, loops)
+    _require_init_at_start(found, block, loops, summed)
+    require_init_first(found, block, loops, found.under(loop))
+
+    values: dict[Var, Expr] = {}
+    kept = []
+    for each in loops:
+        start, extent = substitute(each.start, values), substitute(each.extent, values)
+        if each not in summed:
+            kept.append(replace(each, var=Var(f"{each.var.name}_init"), start=start, extent=extent))
+        values[each.var] = start if each in summed else kept[-1].var
+    around = instance.site.outer(len(position.loops) - len(loops))
+    init = _init_block(unused_name(func, f"{block.name}_init"), block, values)
+    init = replace(init, predicate=_first_term_runs(block, summed, values, around, kept))
     update = replace(block, name=unused_name(func, f"{block.name}_update"), init=(), declared_reads=None)
-    rest = replaced(PrimFunc((), (loop,)), {block: (update,)}).body
-    return replaced(func, {loop: (*nest(loops, (init,)), *rest)}), init
+    return replaced(func, {loop: (*nest(kept, (init,)), *replaced_in(loop, {block: (update,)}))}), init
+
+
+def _init_block(name: str, block: Block, loop_values: Mapping[Var, Expr]) -> Block:
+    starts = {axis.var: axis.start for axis in block.axes_of(AxisKind.REDUCE)}
+    alone = Block(name, tuple(axis for axis in block.axes if axis.var not in starts), block.init)
+    (init,) = with_fresh_definitions(substitute_body(substitute_body((alone,), starts), loop_values))
+    assert isinstance(init, Block)
+    return init
+
+
+def _first_term_runs(
+    block: Block, summed: Iterable[For], values: Mapping[Var, Expr], around: Site, loops: Iterable[For]
+) -> Expr:
+    """The condition that the block runs with its loops at `values`. An empty sum does not even run its init."""
+    analyzer = Site(around.given, around.loops + tuple((each.var, each.start, each.extent) for each in loops)).analyzer
+    conditions = map(substitution(values), (*(each.extent > 0 for each in summed), *conjuncts(block.predicate)))
+    return conjunction(dict.fromkeys(simplify(condition) for condition in conditions if not analyzer.prove(condition)))
+
+
+def _require_init_inside(block: Block, loop: For, around: Sequence[For]) -> None:
+    if not block.init:
+        raise Refusal(f'block "{block.name}" has no init', block, "Choose a reduction that is not yet decomposed.")
+    if loop not in around:
+        raise Refusal(f'loop {loop.var.name} is not around block "{block.name}"', loop, "Choose one from get_loops.")
+    if block.matches:
+        raise Refusal(f'block "{block.name}" has views, which its init may use', block, "Index the buffers themselves.")
+
+
+def _require_sum_inside(instance: Access, block: Block, loops: Sequence[For]) -> None:
+    outside = loops_feeding(instance, block, AxisKind.REDUCE) - {loop.var for loop in loops}
+    for outer in instance.site.path:
+        if isinstance(outer, For) and outer.var in outside:
+            reason = f'block "{block.name}" also sums over loop {outer.var.name}, which is further out'
+            raise Refusal(reason, outer, f"Work on the whole nest of loop {outer.var.name}, or reorder it inward.")
+
+
+def _reduce_loops(instance: Access, block: Block, loops: Sequence[For]) -> list[For]:
+    """The loops that no spatial axis needs."""
+    summed = loops_feeding(instance, block, AxisKind.REDUCE)
+    spatial = loops_feeding(instance, block, AxisKind.SPATIAL)
+    for loop in loops:
+        if loop.var in summed & spatial:
+            reason = f'loop {loop.var.name} mixes spatial and reduce axes of block "{block.name}"'
+            raise Refusal(reason, loop, _KEEP_APART)
+    values = (value for axis, value in zip(block.axes, instance.indices) if axis.kind is not AxisKind.REDUCE)
+    named = {var for value in values for var in value.vars}
+    return [loop for loop in loops if loop.var in summed or loop.var not in named]
+
+
+def _require_init_at_start(found: Footprint, block: Block, loops: Sequence[For], summed: Sequence[For]) -> None:
+    """The init runs exactly when all the reduce loops are in their first iteration."""
+    instance = found.instances[block.identity]
+    starts: dict[Var, Expr] = {}
+    for loop in summed:
+        starts[loop.var] = substitute(found.loop_sites[loop.var].loops[-1][1], starts)
+    pairs = zip(block.axes, instance.indices, first_term(instance, block))
+    equal = instance.site.analyzer.equal
+    then = all(equal(substitute(value, starts), first) for axis, value, first in pairs if axis.kind is AxisKind.REDUCE)
+    if not (then and all(loop.extent is ONE or starts_with_init(found, block, loops[0], loop) for loop in summed)):
+        reason = f'the init of block "{block.name}" does not run just once, in the first iteration of its reduce loops'
+        raise Refusal(reason, block, "Bind each reduce axis to loops that count up from its start.")
 
 
 def rfactor(func: PrimFunc, loop: For, factor_axis: int) -> tuple[PrimFunc, Block]:
-    block, loops = _require_reduction_nest(func, loop)
-    scope = plain_position(func, block).scope
-    found = scope_footprint(func, scope)
-    instance, fold = found.instances[block.identity], accumulation(block)
-    if fold is None:
-        raise Refusal(f'block "{block.name}" is not a sum, product, minimum or maximum of terms', block)
-    store, summed = fold.store, loops_feeding(instance, block, AxisKind.REDUCE)
-    spatial = {var for axis in block.axes_of(AxisKind.SPATIAL) for var in axis.value.vars}
-    summed |= {each.var for each in loops if each.var not in spatial}
-    if loop.var in spatial:
-        raise Refusal(f'loop {loop.var.name} is a spatial loop of block "{block.name}"', loop, "Choose a reduce loop.")
-    if not summed <= {each.var for each in loops}:
-        raise Refusal(f'a reduce loop of block "{block.name}" holds other statements too', block)
-    if loop.kind is not LoopKind.SERIAL or any(
-        each.start is not ZERO or (each.extent.vars & {x.var for x in loops}) for each in loops
-    ):
-        raise Refusal("the loops must start at 0, be rectangular, and the factored one be serial", loop)
-    if not -len(store.indices) - 1 <= factor_axis <= len(store.indices):
-        raise Refusal(f"factor_axis must be from {-len(store.indices) - 1} to {len(store.indices)}", block)
-    cleared = Store(store.buffer, store.indices, identity_of(fold.op, store.buffer.dtype))
-    require_init_first(found, replace(block, init=(cleared,)), loops)
-    if any(x.vars & {axis.var for axis in block.axes_of(AxisKind.REDUCE)} for x in expressions_in(block.init)):
-        raise Refusal(f'the init of block "{block.name}" uses a reduce axis', block)
-    others = [each for each in loops if each.var in summed and each is not loop]
-    # A partial result exists where the predicate lets its first term through.
-    started = substitute(block.predicate, {each.var: ZERO for each in others})
-    if not instance.site.analyzer.prove(started):
-        raise Refusal(f'the predicate of block "{block.name}" may skip the first term of a partial result', block)
-
-    def with_lane(items: tuple, lane: Expr) -> tuple:
-        cut = factor_axis % (len(items) + 1)
-        return (*items[:cut], lane, *items[cut:])
-
-    partial = Buffer(
-        unused_name(func, f"{store.buffer.name}_rf"),
-        with_lane(store.buffer.shape, loop.extent),
-        store.buffer.dtype,
-        store.buffer.scope,
+    block, fold = _require_accumulating_block(loop)
+    position, loops = plain_position(func, block), own_loops(func, block)
+    found = scope_footprint(func, position.scope)
+    instance, rank = found.instances[block.identity], len(fold.store.indices)
+    require_static_instances(instance, block)
+    _require_sum_inside(instance, block, loops)
+    summed = _reduce_loops(instance, block, loops)
+    _require_factorable(block, loop, position.loops, summed)
+    if not -rank - 1 <= factor_axis <= rank:
+        raise Refusal(f"factor_axis {factor_axis} is out of range", block, f"Give one from {-rank - 1} to {rank}.")
+    _require_separate_sums(found, block, fold.store, loops, summed)
+    if block.init:
+        _require_init_at_start(found, block, loops, summed)
+        require_init_first(found, block, loops, found.under(block))
+    others, kept = (
+        [each for each in summed if each is not loop],
+        [each for each in loops if each is loop or each not in summed],
     )
-    new_axes = {
-        each.var: Axis(Var(f"v{each.var.name}"), each.extent, AxisKind.REDUCE, each.var) for each in (loop, *others)
-    }
-    lane, kept = new_axes[loop.var], tuple(block.axes_of(AxisKind.SPATIAL))
-    to_axes = substitution({var: axis.var for var, axis in new_axes.items()})
-    term = to_axes(substitute(fold.term, {axis.var: axis.value for axis in block.axes_of(AxisKind.REDUCE)}))
-    element = partial[with_lane(store.indices, lane.var)]
-    step = Store(partial, element.indices, binary(fold.op, element, term) if others else term)
-    factored = Block(
-        unused_name(func, f"{block.name}_rf") if partial.name != f"{block.name}_rf" else partial.name,
-        (replace(lane, kind=AxisKind.SPATIAL), *kept, *(new_axes[each.var] for each in others)),
-        (step,),
-        (Store(partial, element.indices, cleared.value),) if others else (),
-        block.predicate,
-    )
-    total = Store(store.buffer, store.indices, binary(fold.op, store.buffer[store.indices], element))
-    combine = replace(
-        block, axes=(lane, *kept), body=(total,), predicate=_without_settled(started), declared_reads=None
-    )
-    (first,) = with_fresh_definitions(nest(loops, (factored,)))
-    second = nest([each for each in loops if each not in others], (combine,))
-    result = with_allocation(replaced(func, {loops[0]: (first, *second)}), scope, partial)
-    while isinstance(first, For):
-        (first,) = first.body
-    assert isinstance(first, Block)
-    return result, first
+    zeros: dict[Var, Expr] = {each.var: ZERO for each in others}
+    if not instance.site.analyzer.prove(substitute(block.predicate, zeros)):
+        reason = f'the predicate of block "{block.name}" may skip the first term of a partial result'
+        raise Refusal(reason, block, "Guard the term with T.if_then_else instead.")
+
+    lane = Axis(Var(f"v{loop.var.name}"), loop.extent, AxisKind.REDUCE, loop.var)
+    element = _partial_element(func, fold.store, lane, factor_axis % (rank + 1))
+    factored = _factored_block(unused_name(func, f"{block.name}_rf"), block, fold, element, lane, others)
+    first = with_fresh_definitions(nest(loops, (factored,)))
+    started = _first_term_runs(block, others, zeros, instance.site.outer(len(position.loops) - len(loops)), kept)
+    second = nest(kept, (replace(_combining_block(block, fold, element, lane, zeros), predicate=started),))
+    result = replaced(func, {loops[0]: (*first, *second)})
+    return with_allocation(result, position.scope, element.buffer), blocks_in(first)[0]
 
 
-def _without_settled(predicate: Expr) -> Expr:
-    return conjunction(c for c in map(simplify, conjuncts(predicate)) if c is not TRUE)
+def _partial_element(func: PrimFunc, store: Store, lane: Axis, cut: int) -> Load:
+    """Where a partial result goes: in a new buffer like the result's, with one more dimension at `cut`."""
+    old = store.buffer
+    shape = (*old.shape[:cut], lane.extent, *old.shape[cut:])
+    partial = Buffer(unused_name(func, f"{old.name}_rf"), shape, old.dtype, old.scope)
+    return partial[(*store.indices[:cut], lane.var, *store.indices[cut:])]
 
 
-def _require_reduction_nest(func: PrimFunc, loop: For) -> tuple[Block, list[For]]:
+def _factored_block(
+    name: str, block: Block, fold: Accumulation, element: Load, lane: Axis, others: Sequence[For]
+) -> Block:
+    """The block that sums over the other reduce loops, for each iteration of the factored one."""
+    summed = [Axis(Var(f"v{each.var.name}"), each.extent, AxisKind.REDUCE, each.var) for each in others]
+    term = substitute(fold.term, {axis.var: axis.value for axis in block.axes_of(AxisKind.REDUCE)})
+    term = substitute(term, {axis.value: axis.var for axis in (lane, *summed) if isinstance(axis.value, Var)})
+    step = Store(element.buffer, element.indices, binary(fold.op, element, term) if others else term)
+    init = (replace(step, value=identity_of(fold.op, element.dtype)),) if others else ()
+    kept = (axis for axis in block.axes if axis.kind is not AxisKind.REDUCE)
+    return Block(name, (replace(lane, kind=AxisKind.SPATIAL), *kept, *summed), (step,), init, block.predicate)
+
+
+def _combining_block(block: Block, fold: Accumulation, element: Load, lane: Axis, zeros: Mapping[Var, Expr]) -> Block:
+    """The old block, now summing the partial results. The loops in `zeros` are no longer around it."""
+    store = fold.store
+    total = replace(store, value=binary(fold.op, store.buffer[store.indices], element))
+    init = substitute_body(block.init, {axis.var: axis.start for axis in block.axes_of(AxisKind.REDUCE)})
+    kept = (axis for axis in block.axes if axis.kind is not AxisKind.REDUCE)
+    new = replace(block, axes=(lane, *kept), body=(total,), init=init, declared_reads=None, declared_writes=None)
+    (combining,) = substitute_body((new,), zeros)
+    assert isinstance(combining, Block)
+    return combining
+
+
+def _require_accumulating_block(loop: For) -> tuple[Block, Accumulation]:
     inner = loop
     while len(inner.body) == 1 and isinstance(inner.body[0], For):
         inner = inner.body[0]
-    block = inner.body[0]
-    if len(inner.body) != 1 or not isinstance(block, Block):
-        raise Refusal(f"loop {loop.var.name} must hold one block and nothing else", inner)
-    return block, own_loops(func, block)
+    if len(inner.body) != 1 or not isinstance(block := inner.body[0], Block):
+        reason = f"loop {loop.var.name} must hold one block and nothing else"
+        raise Refusal(reason, inner, "Use rfactor before moving other blocks into it.")
+    fold = accumulation(block)
+    if fold is None:
+        reason = f'block "{block.name}" is not a sum, product, minimum or maximum of terms'
+        raise Refusal(reason, block, "Write its body as one store, such as C[i] = C[i] + term.")
+    return block, fold
+
+
+def _require_factorable(block: Block, loop: For, around: Sequence[For], summed: Sequence[For]) -> None:
+    if loop not in summed:
+        raise Refusal(f'loop {loop.var.name} is a spatial loop of block "{block.name}"', loop, "Choose a reduce loop.")
+    if loop.kind is not LoopKind.SERIAL:
+        raise Refusal(f"loop {loop.var.name} is already {loop.kind.name.lower()}", loop, "Mark loops afterwards.")
+    for each in around:
+        bounding = around if each in summed else summed
+        if (each in summed and each.start is not ZERO) or any(
+            other.var in each.extent.vars | each.start.vars for other in bounding
+        ):
+            reason = f"the range of loop {each.var.name} does not start at 0, or depends on another loop"
+            raise Refusal(reason, each, "Give it a fixed range from 0, and guard the block with T.where.")
+
+
+def _require_separate_sums(
+    found: Footprint, block: Block, store: Store, loops: Sequence[For], summed: Sequence[For]
+) -> None:
+    """The spatial loops choose an element of the result and the reduce loops do not, and the init writes no other."""
+    *initial, write = (access for access in found.under(block) if access.is_write)
+    varying = {each.var for each in summed if each.extent is not ONE}
+    direct = {axis.var for axis in block.axes_of(AxisKind.REDUCE)}
+    apart = distances(write, write, len(write.site.loops) - len(loops), len(loops))
+    if (
+        any(not index.pure or index.vars & varying for index in write.indices)
+        or any(index.vars & direct for index in store.indices)
+        or any(distance != 0 for each, distance in zip(loops, apart) if each not in summed)
+    ):
+        reason = f'the spatial axes of block "{block.name}" do not each have an element of {store.buffer.name}'
+        raise Refusal(reason, block, "Index the result by all the spatial axes, and by no others.")
+    if any(access.buffer is not store.buffer for access in initial):
+        reason = f'the init of block "{block.name}" writes more than {store.buffer.name}'
+        raise Refusal(reason, block, "Use decompose_reduction first.")

@@ -5,9 +5,11 @@ from typing import Any
 
 from treadle.analysis.regions import outside_accesses
 from treadle.ir.expr import Buffer
+from treadle.ir.graph import Graph, KernelCall
 from treadle.ir.stmt import Block, LoopKind
 from treadle.ir.visit import blocks_in
 from treadle.schedule import caching, inlining, kinds, layout, loops, placement, prefetching, reduction
+from treadle.schedule.buffers import nth_buffer
 from treadle.schedule.dataflow import scope_footprint
 from treadle.schedule.index_map import IndexMap
 from treadle.schedule.state import ScheduleState, step
@@ -32,13 +34,17 @@ class Schedule(ScheduleState):
     def get_block(self, name: str, func_name: str | None = None) -> BlockRV:
         """The block of this name. "root" is the whole function."""
         function = self._name(func_name)
-        if name == "root" and all(block.name != name for block in blocks_in(self.mod[function].body)):
+        if name == "root" and all(block.name != name for block in self._blocks(function)):
             return BlockRV(function, None)
         return BlockRV(function, self._named_block(name, function).identity)
+
+    get_sblock = get_block
 
     @step
     def get_loops(self, block: BlockLike) -> list[LoopRV]:
         """The loops around a block, the outermost first, up to any block around it."""
+        if self._is_root(block):
+            return []
         function, found = self._block(block)
         return [LoopRV(function, loop.var) for loop in position_of(self.mod[function], found).loops]
 
@@ -47,7 +53,7 @@ class Schedule(ScheduleState):
         """The outermost blocks inside a block or a loop."""
         if isinstance(block_or_loop, LoopRV):
             function, body = block_or_loop.function, self._loop(block_or_loop).body
-        elif isinstance(block_or_loop, BlockRV) and block_or_loop.identity is None:
+        elif isinstance(block_or_loop, BlockRV) and self._is_root(block_or_loop):
             function, body = block_or_loop.function, self.mod[block_or_loop.function].body
         else:
             function, block = self._block(block_or_loop)
@@ -69,8 +75,6 @@ class Schedule(ScheduleState):
     def split(self, loop: LoopRV, factors: Sequence[int | None], preserve_unit_iters: bool = True) -> list[LoopRV]:
         """Makes a nest of one loop. One factor may be None. If they overshoot, the blocks inside get a predicate."""
         found = self._loop(loop)
-        if not isinstance(factors, list | tuple) or not all(f is None or type(f) is int for f in factors):
-            raise Refusal(f"the factors must be a list of integers, with at most one None, not {factors!r}", found)
         func, parts = loops.split(self.mod[loop.function], found, factors)
         self._commit(loop.function, func)
         return [LoopRV(loop.function, part) for part in parts]
@@ -87,9 +91,8 @@ class Schedule(ScheduleState):
     def reorder(self, *ordered_loops: LoopRV) -> None:
         """Puts loops of one perfect nest in this order. Those not named keep their places."""
         function = self._function_of(ordered_loops)
-        self._commit(
-            function, loops.reorder(self.mod[function], [self._loop(loop, function) for loop in ordered_loops])
-        )
+        ordered = [self._loop(loop, function) for loop in ordered_loops]
+        self._commit(function, loops.reorder(self.mod[function], ordered))
 
     @step
     def parallel(self, loop: LoopRV) -> None:
@@ -147,9 +150,8 @@ class Schedule(ScheduleState):
         """Moves a consumer into a loop of its producers, to use just what each iteration has finished."""
         function, found = self._block(block)
         target = self._loop(loop, function)
-        self._commit(
-            function, placement.reverse_compute_at(self.mod[function], found, target, preserve_unit_loops, index)
-        )
+        func = placement.reverse_compute_at(self.mod[function], found, target, preserve_unit_loops, index)
+        self._commit(function, func)
 
     @step
     def compute_inline(self, block: BlockLike) -> None:
@@ -193,8 +195,13 @@ class Schedule(ScheduleState):
         """
         function, found = self._block(block)
         which = self._which_buffer(found, buffer)
-        target = caching.nth_buffer(found, which[1], write=which[0] == "write")
-        mapping = IndexMap.of(index_map, len(target.shape))
+        target = nth_buffer(found, which[1], write=which[0] == "write")
+        if target in self.mod[function].buffers and self._is_called(function):
+            advice = "Use cache_read or cache_write first, and change the layout of the copy."
+            raise Refusal(
+                f"{target.name} is a parameter, and the graph that calls {function} fixes its layout", found, advice
+            )
+        mapping = IndexMap.of(index_map, len(target.shape), found)
         self._recorded_as = {id(buffer): which, id(index_map): mapping}
         self._commit(function, layout.transform_layout(self.mod[function], found, target, mapping))
 
@@ -202,7 +209,7 @@ class Schedule(ScheduleState):
     def transform_block_layout(self, block: BlockLike, index_map: Callable[..., Any]) -> None:
         """Gives a block the axes `index_map(*axes)`, one to one with its old ones, and a new loop for each."""
         function, found = self._block(block)
-        mapping = IndexMap.of(index_map, len(found.axes))
+        mapping = IndexMap.of(index_map, len(found.axes), found)
         self._recorded_as = {id(index_map): mapping}
         self._commit(function, layout.transform_block_layout(self.mod[function], found, mapping))
 
@@ -222,9 +229,14 @@ class Schedule(ScheduleState):
 
     def _function_of(self, handles: Sequence[LoopRV]) -> str:
         if not handles:
-            raise Refusal("no loop is given")
+            raise Refusal("no loop is given", advice="Give the loops as separate arguments.")
         self._loop(handles[0])
         return handles[0].function
+
+    def _is_called(self, function: str) -> bool:
+        graphs = (func for func in self.mod.functions.values() if isinstance(func, Graph))
+        calls = (binding.call for graph in graphs for binding in graph.bindings)
+        return any(isinstance(call, KernelCall) and call.kernel == function for call in calls)
 
     def _set_kind(self, loop: LoopRV, kind: LoopKind) -> None:
         found = self._loop(loop)
@@ -242,8 +254,8 @@ class Schedule(ScheduleState):
                     identities[owner.identity] = other.position
         return [BlockRV(function, identity) for identity in sorted(identities, key=identities.__getitem__)]
 
-    def _which_buffer(self, block: Block, buffer: Any) -> tuple[str, int]:
-        if isinstance(buffer, tuple | list) and len(buffer) == 2 and buffer[0] in ("read", "write"):
+    def _which_buffer(self, block: Block, buffer: tuple[str, int] | str | Buffer) -> tuple[str, int]:
+        if not isinstance(buffer, str | Buffer) and buffer[0] in ("read", "write"):
             return buffer[0], buffer[1]
         for kind in ("read", "write"):
             for index, candidate in enumerate(outside_accesses(block, write=kind == "write")):

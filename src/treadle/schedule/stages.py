@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle.analysis.accesses import Site
+from treadle.analysis.accesses import Site, lies_within
 from treadle.arith.analyzer import simplify
 from treadle.ir.expr import ONE, ZERO, Buffer, Expr, Var, conjunction
 from treadle.ir.stmt import Axis, AxisKind, Block, Body, For, Region, Store
@@ -28,7 +28,8 @@ def loops_over(
             values[axis.var] = simplify(earlier(start) + loops[-1].var)
     analyzer = Site(around.given, around.loops + tuple((loop.var, ZERO, loop.extent) for loop in loops)).analyzer
     bound = substitution(values)
-    limits = (bound(c) for a in block.axes for c in (a.start <= a.var, a.var < a.start + a.extent))
+    unsure = (a for a in block.axes if not lies_within(analyzer, values[a.var], bound(a.start), bound(a.extent)))
+    limits = (bound(c) for a in unsure for c in (a.start <= a.var, a.var < a.start + a.extent))
     predicate = conjunction(limit for limit in limits if not analyzer.prove(limit))
     axes = tuple(replace(axis, value=values[axis.var]) for axis in block.axes)
     return loops, replace(block, axes=axes, predicate=predicate)

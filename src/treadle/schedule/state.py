@@ -4,56 +4,44 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
-import numbers
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self, TypeVar
 
-from treadle.analysis.verifier import describe, first_race, verify
+from treadle.analysis.naming import naming_faults
+from treadle.analysis.verifier import first_race, verify
 from treadle.errors import ScheduleError
-from treadle.ir.expr import Const
 from treadle.ir.module import Module
 from treadle.ir.printer import print_script
-from treadle.ir.stmt import SCHEDULED, Block, For, PrimFunc
-from treadle.ir.visit import blocks_in, walk
-from treadle.schedule.trace import STEPS, BlockRV, LoopRV, Step, Trace
-from treadle.schedule.tree import Refusal, find, find_block, find_loop
+from treadle.ir.stmt import SCHEDULED, Allocate, Block, For, Let, PrimFunc, Stmt
+from treadle.schedule.arguments import Parameters, plain
+from treadle.schedule.buffers import leading_allocations
+from treadle.schedule.trace import BlockRV, LoopRV, Step, Trace
+from treadle.schedule.tree import Refusal, find, identity, paths_in, statements
 
-Parameters = ParamSpec("Parameters")
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def _plain(value: Any) -> Any:
-    """An argument as a trace keeps it: copied, and with NumPy's and the IR's integers as Python's."""
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
-    is_integer = isinstance(value, numbers.Integral | Const) and not isinstance(value, bool)
-    return int(value) if is_integer else value
-
-
-def step(method: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def step(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Makes a method a step: it enters the trace if it succeeds, and changes nothing if it is refused."""
-    name, signature = method.__name__, inspect.signature(method)
-    STEPS.add(name)
+    name, parameters = method.__name__, Parameters(method)
 
     @functools.wraps(method)
-    def run(self: ScheduleState, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _plain(args), {key: _plain(value) for key, value in kwargs.items()}
-        try:
-            signature.bind(self, *args, **kwargs)
-        except TypeError as error:
-            raise ScheduleError(f"cannot {name}: {error}") from None
+    def run(self: ScheduleState, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = plain(args), {key: plain(value) for key, value in kwargs.items()}
         self._step, self._recorded_as = name, {}
         try:
+            parameters.check(args, kwargs)
             result = method(self, *args, **kwargs)  # type: ignore[arg-type]
         except Refusal as refusal:
             raise ScheduleError(self._explain(refusal, (*args, *kwargs.values()))) from None
         args = tuple(self._recorded_as.get(id(value), value) for value in args)
         kwargs = {key: self._recorded_as.get(id(value), value) for key, value in kwargs.items()}
-        self._steps.append(Step(name, args, kwargs, _plain(result)))
+        self._steps.append(Step(name, args, kwargs, plain(result)))
         self._handles.update(result if isinstance(result, list) else [result])
         return result
 
+    run.is_step = True  # type: ignore[attr-defined]
     return run  # type: ignore[return-value]
 
 
@@ -63,6 +51,7 @@ class ScheduleState:
         if not isinstance(mod, Module | PrimFunc):
             raise ScheduleError(f"a Schedule starts from a Module or a PrimFunc, not a {type(mod).__name__}")
         self._mod = Module({"main": mod}) if isinstance(mod, PrimFunc) else mod
+        self._original = self._mod
         self._debug = debug_mask not in ("none", 0)
         self._function: str | None = None
         self._verified: set[str] = set()
@@ -75,6 +64,11 @@ class ScheduleState:
     @property
     def mod(self) -> Module:
         return self._mod
+
+    @property
+    def original(self) -> Module:
+        """The module before the first step."""
+        return self._original
 
     @property
     def trace(self) -> Trace:
@@ -92,100 +86,121 @@ class ScheduleState:
 
     def get(self, handle: BlockRV | LoopRV) -> Any:
         """The block or the loop that a handle stands for now."""
+        if not isinstance(handle, BlockRV | LoopRV | str):
+            raise ScheduleError(f"cannot get: expected a block or a loop, not {type(handle).__name__}")
         try:
             return self._loop(handle) if isinstance(handle, LoopRV) else self._block(handle)[1]
         except Refusal as refusal:
-            raise ScheduleError(refusal.reason) from None
+            raise ScheduleError(f"cannot get: {refusal.reason}.\n{refusal.advice}") from None
 
     def _name(self, given: str | None = None) -> str:
         """The function to work on, verified the first time."""
         kernels = [name for name, func in self._mod.functions.items() if isinstance(func, PrimFunc)]
-        name = given or self._function or ("main" if "main" in kernels else kernels[0] if len(kernels) == 1 else None)
+        sole = "main" if "main" in kernels else kernels[0] if len(kernels) == 1 else None
+        name = (self._function or sole) if given is None else given
         if name is None or name not in kernels:
             reason = "no function is chosen" if name is None else f"there is no PrimFunc named {name!r}"
-            raise Refusal(
-                reason, advice=f"Call work_on with one of: {', '.join(kernels) or 'none; run the pipeline first'}."
-            )
+            listed = ", ".join(kernels) or "none; run the pipeline first"
+            raise Refusal(reason, advice=f"Call work_on with one of: {listed}.")
         if name not in self._verified:
             verify(self._mod[name])
             self._verified.add(name)
         return name
 
+    def _blocks(self, function: str) -> list[Block]:
+        return [stmt for stmt in statements(self._mod[function].body) if isinstance(stmt, Block)]
+
     def _named_block(self, name: str, function: str) -> Block:
-        blocks = blocks_in(self._mod[function].body)
+        blocks = self._blocks(function)
         found = [block for block in blocks if block.name == name]
         if len(found) != 1:
-            listed = ", ".join(block.name for block in blocks)
-            raise Refusal(
-                f'{function} has {len(found) or "no"} blocks named "{name}"', advice=f"Its blocks are: {listed}."
-            )
+            advice = f"Its blocks are: {', '.join(block.name for block in blocks)}."
+            raise Refusal(f'{function} has {len(found) or "no"} blocks named "{name}"', advice=advice)
         return found[0]
 
-    def _require_handle(self, handle: Any, kind: type, what: str) -> None:
-        if not isinstance(handle, kind):
-            raise Refusal(f"expected {what}, not {type(handle).__name__}")
+    def _require_own(self, handle: BlockRV | LoopRV) -> None:
         if handle not in self._handles:
-            raise Refusal("the handle belongs to another schedule")
+            raise Refusal("the handle belongs to another schedule", advice="Use get_block and get_loops on this one.")
+
+    def _is_root(self, handle: BlockRV | str) -> bool:
+        return isinstance(handle, BlockRV) and handle.identity is None and handle in self._handles
 
     def _block(self, handle: BlockRV | str) -> tuple[str, Block]:
         if isinstance(handle, str):
             return self._name(), self._named_block(handle, self._name())
-        self._require_handle(handle, BlockRV, "a block or its name")
+        self._require_own(handle)
         if handle.identity is None:
-            raise Refusal("the root block is the whole function; choose a block inside it")
-        block = find_block(self._mod[handle.function], handle.identity)
-        if block is None:
-            raise Refusal(f"the block no longer exists: {self._removed_by[handle.identity]} removed it")
+            raise Refusal("the root block is the whole function", advice="Choose a block inside it.")
+        path = find(self._mod[handle.function], handle.identity)
+        if path is None or not isinstance(block := path[-1], Block):
+            reason = f"the block no longer exists: {self._removed_by[handle.identity]} removed it"
+            raise Refusal(reason, advice="Schedule the block that took over its work.")
         return handle.function, block
 
     def _loop(self, handle: LoopRV, function: str | None = None) -> For:
-        self._require_handle(handle, LoopRV, "a loop")
+        self._require_own(handle)
         if function not in (None, handle.function):
-            raise Refusal(f"loop {handle.var.name} is in {handle.function}, not in {function}")
-        loop = find_loop(self._mod[handle.function], handle.var)
-        if loop is None:
-            advice = "Use the loops that it returned, or call get_loops again."
-            raise Refusal(
-                f"loop {handle.var.name} no longer exists: {self._removed_by[handle.var]} replaced it", None, advice
-            )
+            reason = f"loop {handle.var.name} is in {handle.function}, not in {function}"
+            raise Refusal(reason, advice="Give blocks and loops of one function.")
+        path = find(self._mod[handle.function], handle.var)
+        if path is None or not isinstance(loop := path[-1], For):
+            reason = f"loop {handle.var.name} no longer exists: {self._removed_by[handle.var]} replaced it"
+            raise Refusal(reason, advice="Use the loops that it returned, or call get_loops again.")
         return loop
 
     def _commit(self, function: str, new: PrimFunc, *, mark: bool = True, moves_work: bool = True) -> None:
-        """Takes the result of a primitive. Work that moved must not have made a parallel loop into a race."""
+        """Takes the result of a primitive, after the checks that all of them share."""
         old = self._mod[function]
-        if moves_work and (race := first_race(new)):
-            advice = "Mark loops as parallel or vectorised last."
-            raise Refusal(
-                f"loop {race[0].var.name} runs its iterations at once, and then {describe(race[1])}", None, advice
-            )
+        _require_visible_names(new)
+        if moves_work:
+            _require_no_race(new)
         if self._debug:
             verify(new)
-        gone, come = (
-            [stmt for stmt in old.body if stmt not in new.body],
-            [stmt for stmt in new.body if stmt not in old.body],
-        )
-        for stmt in walk(gone):
-            if isinstance(stmt, For | Block):  # only consulted for those that are not found again
-                self._removed_by[stmt.var if isinstance(stmt, For) else stmt.identity] = self._step
+        for nest in set(old.body) - set(new.body):  # only consulted for those that are not found again
+            self._removed_by.update(dict.fromkeys(_handle_targets(nest), self._step))
         if mark:
-            marked = {*new.attrs.get(SCHEDULED, ()), *(block.name for block in blocks_in(come))}
-            new = new.with_attr(SCHEDULED, tuple(block.name for block in blocks_in(new.body) if block.name in marked))
+            new = _marked(old, new)
         self._mod = Module({**self._mod.functions, function: new}, self._mod.attrs)
 
     def _explain(self, refusal: Refusal, args: tuple[Any, ...]) -> str:
         subject = next((f" loop {arg.var.name}" for arg in args[:1] if isinstance(arg, LoopRV)), "")
         lines = [f"cannot {self._step}{subject}: {refusal.reason}."]
-        at = refusal.at
-        for func in self._mod.functions.values() if at is not None else ():
-            # The statement may be from the rejected result, so it is looked for by its identity.
-            path = find(func.body, lambda stmt: _same_thing(stmt, at)) if isinstance(func, PrimFunc) else None
-            if path:
-                lines.append(print_script(path[0], underline=path[-1]).rstrip())
-                break
+        handles = (arg for arg in args if isinstance(arg, BlockRV | LoopRV))
+        # The statement may be from the rejected result. If there is none like it here, an argument is underlined.
+        wanted = [identity(refusal.at)] if refusal.at else []
+        wanted += [h.var if isinstance(h, LoopRV) else h.identity for h in handles if refusal.at]
+        funcs = [func for func in self._mod.functions.values() if isinstance(func, PrimFunc)]
+        if path := next(filter(None, (find(func, each) for each in wanted for func in funcs)), None):
+            lines.append(print_script(path[0], underline=path[-1]).rstrip())
         return "\n".join([*lines, refusal.advice]).rstrip()
 
 
-def _same_thing(a: object, b: object) -> bool:
-    if isinstance(a, Block) and isinstance(b, Block):
-        return a.identity is b.identity
-    return a.var is b.var if isinstance(a, For) and isinstance(b, For) else a is b
+def _handle_targets(nest: Stmt) -> list[object]:
+    return [key for key in paths_in(nest) if not isinstance(key, Stmt)]
+
+
+def _require_visible_names(func: PrimFunc) -> None:
+    """Nothing has moved out of sight of a name. The primitives see to loops, and to buffers allocated at the top."""
+    rest = statements(func.body[leading_allocations(func.body) :])
+    sizes = {var for stmt in func.body if isinstance(stmt, Allocate) for size in stmt.buffer.shape for var in size.vars}
+    has_locals = any(isinstance(stmt, Let | Allocate) or (isinstance(stmt, Block) and stmt.matches) for stmt in rest)
+    if has_locals or not sizes <= {*func.params, *func.implicit_sizes}:
+        for stmt, fault in naming_faults(func):
+            raise Refusal(f"afterwards {fault}", stmt, "Define it at the top of the function, or inside its block.")
+
+
+def _require_no_race(func: PrimFunc) -> None:
+    """Work that moved has not made a parallel loop into a race."""
+    if any(isinstance(stmt, For) and stmt.is_concurrent for stmt in statements(func.body)) and (
+        race := first_race(func)
+    ):
+        reason = f"loop {race[0].var.name} runs its iterations at once, and then {race[1]}"
+        raise Refusal(reason, race[0], "Mark loops as parallel or vectorised last.")
+
+
+def _marked(old: PrimFunc, new: PrimFunc) -> PrimFunc:
+    """Adds the blocks of the nests that changed to those that are scheduled by hand."""
+    changed = statements([nest for nest in new.body if nest not in old.body])
+    names = {*new.attrs.get(SCHEDULED, ()), *(stmt.name for stmt in changed if isinstance(stmt, Block))}
+    blocks = (stmt for stmt in statements(new.body) if isinstance(stmt, Block))
+    return new.with_attr(SCHEDULED, tuple(block.name for block in blocks if block.name in names))

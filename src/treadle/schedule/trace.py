@@ -12,9 +12,8 @@ from treadle.ir.expr import Var
 from treadle.schedule.index_map import IndexMap
 
 FORMAT_VERSION = 1
-
-STEPS: set[str] = set()
-"""The methods of `Schedule` that a trace may call."""
+_DEEPEST = 4
+"""How deep lists may nest in a stored step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,33 +130,39 @@ class Trace:
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Trace:
-        handles: dict[str, Handle] = {}
-
-        def decode(value: Any, define: bool = False, depth: int = 0) -> Any:
-            if isinstance(value, list) and depth < 4:
-                return [decode(item, define, depth + 1) for item in value]
-            if isinstance(value, dict) and "handle" in value:
-                name = value["handle"]
-                if define:
-                    handles[name] = BlockRV("", None) if name.startswith("b") else LoopRV("", Var(name))
-                return handles[name]
-            if isinstance(value, dict):
-                return IndexMap.from_json(**value)
-            if value is not None and not isinstance(value, int | float | str):
-                raise ValueError("an argument is nested too deeply")
-            return value
-
+        """Reads what `as_json` gave. Nothing in the data is run: it can only name steps and their arguments."""
         try:
             if data["version"] != FORMAT_VERSION:
-                raise ScheduleError(
-                    f"the trace has format {data['version']!r}, and this Treadle reads {FORMAT_VERSION}"
-                )
-            steps = []
-            for name, args, kwargs, result in data["steps"]:
-                if name not in STEPS or not all(key.isidentifier() for key in kwargs):
-                    raise ValueError(f"{name!r} with {list(kwargs)} is not a step of a schedule")
-                arguments, keywords = tuple(decode(list(args))), {key: decode(value) for key, value in kwargs.items()}
-                steps.append(Step(name, arguments, keywords, decode(result, define=True)))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise ScheduleError(f"the trace has format {data['version']!r}; this Treadle reads {FORMAT_VERSION}")
+            handles: dict[str, Handle] = {}
+            return Trace(tuple(_read_step(handles, *step) for step in _require_list(data["steps"])))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ScheduleError(f"not a valid trace: {type(error).__name__}: {error}") from None
-        return Trace(tuple(steps))
+
+
+def _require_list(data: Any) -> list[Any]:
+    if not isinstance(data, list):
+        raise TypeError(f"expected a list, not {type(data).__name__}")
+    return data
+
+
+def _read_step(handles: dict[str, Handle], name: str, args: Any, kwargs: Any, result: Any) -> Step:
+    from treadle.schedule.schedule import Schedule  # which needs this module
+
+    if not getattr(getattr(Schedule, name, None), "is_step", False) or not all(map(str.isidentifier, kwargs)):
+        raise ValueError(f"{name!r} with {list(kwargs)} is not a step of a schedule")
+
+    def read(value: Any, depth: int) -> Any:
+        if isinstance(value, list) and depth < _DEEPEST:
+            return [read(item, depth + 1) for item in value]
+        if isinstance(value, dict):
+            return handles[value["handle"]] if "handle" in value else IndexMap.from_json(**value)
+        if value is not None and not isinstance(value, int | str):
+            raise ValueError("an argument is not an integer or a string, or is nested too deeply")
+        return value
+
+    arguments, keywords = tuple(read(_require_list(args), 0)), {key: read(value, 1) for key, value in kwargs.items()}
+    for made in result if isinstance(result, list) else [] if result is None else [result]:
+        label = made["handle"]
+        handles[label] = BlockRV("", None) if label.startswith("b") else LoopRV("", Var(label))
+    return Step(name, arguments, keywords, read(result, 0))

@@ -1,13 +1,14 @@
 """Finding statements in a function, replacing them, and refusing to."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
-from treadle.ir.expr import Buffer, Var
+from treadle.ir.expr import Buffer
 from treadle.ir.names import NameSupply
 from treadle.ir.stmt import Allocate, Block, Body, For, PrimFunc, Stmt
-from treadle.ir.visit import blocks_in, bodies, map_bodies, map_statements, walk
+from treadle.ir.visit import bodies, map_bodies
 
 Path = tuple[Stmt, ...]
 """A statement, after those around it."""
@@ -21,28 +22,47 @@ class Refusal(Exception):
         self.reason, self.at, self.advice = reason, at, advice
 
 
-def find(body: Body, wanted: Callable[[Stmt], bool]) -> Path | None:
-    for stmt in body:
-        if wanted(stmt):
-            return (stmt,)
-        for inner in bodies(stmt):
-            if path := find(inner, wanted):
-                return (stmt, *path)
-    return None
+def identity(stmt: Stmt) -> object:
+    """What a statement is known by. For a loop or a block, that lasts through rewrites."""
+    return stmt.var if isinstance(stmt, For) else stmt.identity if isinstance(stmt, Block) else stmt
+
+
+@lru_cache(maxsize=128)
+def paths_in(nest: Stmt) -> dict[object, Path]:
+    """The path to each statement of a nest, by its identity, in the order of the text."""
+    paths: dict[object, Path] = {}
+
+    def visit(path: Path) -> None:
+        paths[identity(path[-1])] = path
+        for body in bodies(path[-1]):
+            for stmt in body:
+                visit((*path, stmt))
+
+    visit((nest,))
+    return paths
+
+
+def statements(body: Sequence[Stmt]) -> list[Stmt]:
+    """Every statement, each before those inside it. The nests that earlier steps left alone are not walked again."""
+    return [path[-1] for nest in body for path in paths_in(nest).values()]
+
+
+def find(func: PrimFunc, wanted: object) -> Path | None:
+    """The path to the statement that has this identity."""
+    return next((paths[wanted] for paths in map(paths_in, func.body) if wanted in paths), None)
 
 
 def path_to(func: PrimFunc, target: Stmt) -> Path:
-    path = find(func.body, lambda stmt: stmt is target)
+    path = find(func, identity(target))
     assert path is not None
     return path
 
 
-def find_block(func: PrimFunc, identity: object) -> Block | None:
-    return next((block for block in blocks_in(func.body) if block.identity is identity), None)
-
-
-def find_loop(func: PrimFunc, var: Var) -> For | None:
-    return next((stmt for stmt in walk(func.body) if isinstance(stmt, For) and stmt.var is var), None)
+def current(func: PrimFunc, block: Block) -> Block:
+    """A block from an earlier version of the function, as it is now."""
+    found = path_to(func, block)[-1]
+    assert isinstance(found, Block)
+    return found
 
 
 class Position(NamedTuple):
@@ -65,7 +85,11 @@ def position_of(func: PrimFunc, stmt: Stmt) -> Position:
 
 
 def plain_position(func: PrimFunc, stmt: Stmt) -> Position:
-    """The position of a statement that has only loops around it in its scope's body."""
+    """The position of a statement that has only loops around it in its scope's body, and no views in sight."""
+    for outer in path_to(func, stmt)[:-1]:
+        if isinstance(outer, Block) and outer.matches:
+            advice = "Index the buffers themselves, or schedule the outer block as a whole."
+            raise Refusal(f'it is inside block "{outer.name}", whose views may overlap', outer, advice)
     position = position_of(func, stmt)
     for between in position.between:
         if not isinstance(between, For):
@@ -87,17 +111,25 @@ def own_loops(func: PrimFunc, block: Block) -> list[For]:
 
 def replaced(func: PrimFunc, changes: Mapping[Stmt, Body]) -> PrimFunc:
     """Puts any number of statements in place of each of some. Loops that end up empty go too."""
+    around = {outer for stmt in changes for outer in path_to(func, stmt)}
 
     def visit(body: Body) -> Body:
         result: list[Stmt] = []
         for stmt in body:
             if stmt in changes:
                 result += changes[stmt]
+            elif stmt not in around:
+                result.append(stmt)
             elif not isinstance(new := map_bodies(stmt, visit), For) or new.body:
                 result.append(new)
         return tuple(result)
 
     return replace(func, body=visit(func.body))
+
+
+def replaced_in(stmt: Stmt, changes: Mapping[Stmt, Body]) -> Body:
+    """What becomes of one statement when it, or some inside it, are replaced."""
+    return replaced(PrimFunc((), (stmt,)), changes).body
 
 
 def nest(loops: Sequence[For], body: Body) -> Body:
@@ -107,21 +139,7 @@ def nest(loops: Sequence[For], body: Body) -> Body:
     return body
 
 
-def with_allocation(func: PrimFunc, scope: Block | None, buffer: Buffer) -> PrimFunc:
-    """Allocates a buffer after the others of a scope. Lowering finds the innermost loop that can own it."""
-    owner = func if scope is None else find_block(func, scope.identity)
-    assert owner is not None
-    count = next((i for i, stmt in enumerate(owner.body) if not isinstance(stmt, Allocate)), len(owner.body))
-    new = replace(owner, body=(*owner.body[:count], Allocate(buffer), *owner.body[count:]))
-    return new if isinstance(new, PrimFunc) else replaced(func, {owner: (new,)})  # type: ignore[dict-item]
-
-
-def without_allocation(func: PrimFunc, buffer: Buffer) -> PrimFunc:
-    body = map_statements(func.body, lambda s: () if isinstance(s, Allocate) and s.buffer is buffer else s)
-    return replace(func, body=body)
-
-
 def unused_name(func: PrimFunc, hint: str) -> str:
     """A name that no block and no buffer has."""
-    named = (stmt.buffer if isinstance(stmt, Allocate) else stmt for stmt in walk(func.body))
+    named = (stmt.buffer if isinstance(stmt, Allocate) else stmt for stmt in statements(func.body))
     return NameSupply(each.name for each in (*func.buffers, *named) if isinstance(each, Block | Buffer)).fresh(hint)

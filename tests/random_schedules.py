@@ -1,0 +1,141 @@
+"""Random sequences of schedule primitives, each checked against the program that it started from.
+
+`python tests/random_schedules.py FIRST LAST` runs those seeds, and reports how often each primitive was accepted.
+"""
+
+import json
+import sys
+import traceback
+from collections import Counter
+from random import Random
+
+from schedule_programs import PROGRAMS, assert_same_answers, program, random_pipeline
+
+import treadle as td
+from treadle.analysis.regions import outside_accesses
+from treadle.ir.stmt import AxisKind
+from treadle.ir.visit import blocks_in
+
+_WEIGHTS = {
+    "split": 5, "fuse": 2, "reorder": 4, "parallel": 1, "vectorize": 1, "unroll": 0.5, "cache_read": 2,
+    "cache_write": 2, "compute_at": 7, "reverse_compute_at": 7, "compute_inline": 1.5, "reverse_compute_inline": 4,
+    "decompose_reduction": 3, "rfactor": 4, "transform_layout": 1, "transform_block_layout": 2, "prefetch": 1,
+}  # fmt: skip
+PRIMITIVES = tuple(_WEIGHTS)
+
+
+def _index_map(random, rank):
+    order, axis, factor = random.sample(range(rank), rank), random.randrange(rank or 1), random.choice([2, 3, 4])
+    maps = [
+        lambda *x: [x[n] for n in order],
+        lambda *x: [*x[:axis], x[axis] // factor, *x[axis + 1 :], x[axis] % factor],
+        lambda *x: [*x[:axis], x[axis] * (factor + 2) + x[axis + 1], *x[axis + 2 :]],
+        lambda *x: [*x[:axis], factor + 1 - x[axis], *x[axis + 1 :]],
+        lambda *x: [*x[:axis], x[axis] + x[0], *x[axis + 1 :]],
+    ]
+    return random.choice(maps)
+
+
+def _arguments(random, sch, name):
+    """Arguments of the right types, and likely enough to be legal. Raises IndexError if there are none."""
+    names = [block.name for block in blocks_in(sch.mod["main"].body)]
+    sums = [block.name for block in blocks_in(sch.mod["main"].body) if block.axes_of(AxisKind.REDUCE)]
+    block = sch.get_block(random.choice(sums if name in ("rfactor", "decompose_reduction") else names))
+    loops = sch.get_loops(block)
+    match name:
+        case "split":
+            factors = [random.choice([1, 2, 2, 3, 4, 8]) for _ in range(random.choice([2, 2, 2, 3]))]
+            factors[random.randrange(len(factors))] = random.choice([None, None, None, 4])
+            return random.choice(loops), factors
+        case "fuse":
+            start = random.choice(range(len(loops) - 1))
+            return loops[start : start + random.choice([2, 2, 3])]
+        case "reorder":
+            return random.sample(loops, random.choice(range(2, len(loops) + 1)))
+        case "parallel" | "vectorize" | "unroll":
+            return (random.choice(loops),)
+        case "cache_read":
+            return block, random.choice([0, 0, 1]), "local", random.choice([None, [block]])
+        case "cache_write":
+            return block, random.choice([0, 0, 0, 1]), "local"
+        case "compute_at" | "reverse_compute_at":
+            near = sch.get_consumers(block) if name == "compute_at" else sch.get_producers(block)
+            other = random.choice(near if random.random() < 0.9 else names)
+            return block, random.choice(sch.get_loops(other)), random.random() < 0.3, random.choice([-1, -1, -2, 1])
+        case "decompose_reduction":
+            return block, random.choice(loops)
+        case "rfactor":
+            return random.choice(loops), random.choice([0, 1, -1])
+        case "transform_layout":  # not of a parameter, so that the same arrays fit
+            buffer = random.choice(list(outside_accesses(sch.get(block), random.random() < 0.5)))
+            buffer = random.choice([buffer] * (buffer not in sch.mod["main"].buffers))
+            return block, buffer, _index_map(random, len(buffer.shape))
+        case "transform_block_layout":
+            return block, _index_map(random, len(sch.get(block).axes))
+        case "prefetch":
+            return block, 0, random.choice(loops), random.choice(loops)
+    return (block,)
+
+
+def check_sequence(seed, tried, accepted, native=True):
+    random = Random(seed)
+    original = random_pipeline(random) if seed % 2 else program(*list(PROGRAMS.values())[seed // 2 % len(PROGRAMS)])
+    sch, wanted = td.Schedule(original, debug_mask="all"), random.randint(2, 8)
+    try:
+        for name in random.choices(PRIMITIVES, list(_WEIGHTS.values()), k=wanted * 6):
+            trial = sch.copy()  # so that the trace keeps the look-ups of accepted steps alone
+            try:
+                arguments = _arguments(random, trial, name)
+            except IndexError:
+                continue
+            tried[name] += 1
+            if _is_accepted(trial, name, arguments):
+                accepted[name] += 1
+                sch, wanted = trial, wanted - 1
+                assert_same_answers(original, sch.mod["main"], native=False)
+            if not wanted:
+                break
+        _check_result(original, sch, native)
+    except Exception as error:
+        error.add_note(f"seed {seed}, at {name}\n{original.script()}\n{sch.trace}\n{sch.mod['main'].script()}")
+        raise
+
+
+def _is_accepted(sch, name, arguments):
+    before = sch.mod, len(sch.trace)
+    try:
+        getattr(sch, name)(*arguments)
+    except td.ScheduleError as error:
+        assert (sch.mod, len(sch.trace)) == before
+        assert str(error).startswith(f"cannot {name}") and "^^^" in str(error), str(error)
+        assert str(error).endswith("."), f"no advice in: {error}"
+        return False
+    return True
+
+
+def _check_result(original, sch, native):
+    func = sch.mod["main"]
+    assert td.structural_equal(td.parse(func.script()), func)
+    again = td.Schedule(original)
+    td.Trace.from_json(json.loads(json.dumps(sch.trace.as_json()))).apply_to_schedule(again)
+    assert td.structural_equal(again.mod["main"], func)
+    if native:
+        assert_same_answers(original, func)
+
+
+def main(first, last, native=True):
+    tried, accepted, failed = Counter(), Counter(), []
+    for seed in range(first, last + 1):
+        try:
+            check_sequence(seed, tried, accepted, native)
+        except Exception:
+            failed.append(seed)
+            traceback.print_exc(limit=-4)
+    for name in PRIMITIVES:
+        print(f"{name:24} accepted {accepted[name]:6} of {tried[name]:6}")
+    print(f"failed seeds: {failed}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), native="--interpret-only" not in sys.argv))

@@ -1,0 +1,12 @@
+"""Whatever sequence of primitives is accepted, the answer stays the same. `tests/random_schedules.py` runs more."""
+
+from collections import Counter
+
+from random_schedules import PRIMITIVES, check_sequence
+
+
+def test_accepted_steps_keep_the_answer():
+    tried, accepted = Counter(), Counter()
+    for seed in range(140):
+        check_sequence(seed, tried, accepted, native=seed % 3 == 0)
+    assert all(accepted[name] for name in PRIMITIVES), accepted

@@ -4,9 +4,10 @@ Depthwise convolution, pooling and sums over leading axes are such: each vector 
 pixels are summed at once, so that they share what they load and hide each other's latency.
 """
 
-from treadle.analysis.structure import accumulation, contraction, loads_in
+from treadle.analysis.structure import accumulation, contraction, loads_in, sole_store
+from treadle.arith.analyzer import Analyzer
 from treadle.ir.expr import ONE, Load, Select, static
-from treadle.ir.stmt import AxisKind
+from treadle.ir.stmt import Axis, AxisKind, Block
 from treadle.ir.visit import subexpressions
 from treadle.schedule.trace import BlockRV
 from treadle.schedules.blocking import even_part
@@ -15,79 +16,93 @@ from treadle.schedules.packing import can_pack, fill_panels, pack
 from treadle.schedules.steps import epilogue_of, fused, is_worth_threads, run_on_threads, unroll_tile
 
 _UNROLLED_TAPS = 9
+_MOST_SUMS = 8
+"""Enough independent sums to keep the multiply-add units busy."""
+
+
+def _moving_axes(block: Block, kind: AxisKind) -> list[Axis]:
+    return [axis for axis in block.axes_of(kind) if axis.extent is not ONE]
 
 
 def is_window(kernel: Kernel, handle: BlockRV) -> bool:
     block = kernel.block(handle)
-    spatial = [axis for axis in block.axes_of(AxisKind.SPATIAL) if axis.extent is not ONE]
-    summed = [axis for axis in block.axes_of(AxisKind.REDUCE) if axis.extent is not ONE]
+    spatial, summed = _moving_axes(block, AxisKind.SPATIAL), _moving_axes(block, AxisKind.REDUCE)
     loads = block_loads(block)
     if not (block.init and spatial and loads and accumulation(block)):
         return False
-    largest = max(loads, key=lambda load: len(load.vars))
-    along_rows = (
-        bool(summed) and stride(largest, summed[-1].var) == 1 and size(summed[-1].extent) >= kernel.lanes(handle)
-    )
-    return not along_rows and (stride(largest, spatial[-1].var) == 1 or volume(summed) <= 64)
+    data = max(loads, key=lambda load: len(load.vars))
+    if summed and stride(data, summed[-1].var) == 1 and size(summed[-1].extent) >= kernel.lanes(handle):
+        return False  # long rows, which are better summed along their length
+    return stride(data, spatial[-1].var) == 1 or volume(summed) <= 64
 
 
 def window(kernel: Kernel, handle: BlockRV) -> None:
-    sch, lanes, registers = kernel.sch, kernel.lanes(handle), kernel.target.vector_registers
-    found = contraction(kernel.block(handle))
-    weights = loads_in(found.right)[0] if found else None
-    for load in block_loads(kernel.block(handle)):
-        if load is not weights and (padding := kernel.producer(load.buffer, handle)) and _only_pads(kernel, padding):
-            kernel.take(padding)
-            sch.compute_inline(padding)
+    sch = kernel.sch
+    weights = _inline_padding(kernel, handle)
     epilogue = epilogue_of(kernel, handle)
-    block = kernel.block(handle)
-    *others, across = (axis for axis in block.axes_of(AxisKind.SPATIAL) if axis.extent is not ONE)
-    summed_axes = block.axes_of(AxisKind.REDUCE)
-    sliding = bool(others) and any(
-        others[-1].var in index.vars and summed_axes[-1].var in index.vars
-        for load in block_loads(block)
-        for index in load.indices
-    )
-    taps = size(summed_axes[-1].extent)
-    if sliding:
-        pixels, width = even_part(size(others[-1].extent), max(2, min(registers - 2 * taps - 2, 14))), lanes
-    else:
-        pixels, width = 1, lanes * even_part(-(-size(across.extent) // lanes), 8)
-    width = min(width, static(across.extent) or width)
-    threaded = is_worth_threads(kernel, handle, cost=2)
-
+    block, threaded = kernel.block(handle), is_worth_threads(kernel, handle, cost=4)
+    across = _moving_axes(block, AxisKind.SPATIAL)[-1]
+    tap = (_moving_axes(block, AxisKind.REDUCE) or block.axes_of(AxisKind.REDUCE))[-1]
+    along = _sliding_axis(block, tap, across)
+    pixels, width = _tile(kernel, handle, across, along)
     packer = None
     if weights is not None and kernel.is_constant(weights.buffer) and can_pack(weights, across.var):
-        packer = pack(kernel, handle, weights, across.var, width, summed_axes)
+        packer = pack(kernel, handle, weights, across.var, width, block.axes_of(AxisKind.REDUCE))
+
     loop_of = dict(zip(block.axes, sch.get_loops(handle)))
-    outer = [loop_of[axis] for axis in block.axes_of(AxisKind.SPATIAL) if axis is not across]
+    outer = [loop_of[axis] for axis in block.axes_of(AxisKind.SPATIAL) if axis not in (across, along)]
+    summed = [loop_of[axis] for axis in block.axes_of(AxisKind.REDUCE) if axis is not tap]
     vectors, lane = sch.split(loop_of[across], [None, width])
-    *summed, last_tap = (loop_of[axis] for axis in summed_axes)
-    if sliding:
-        outer.remove(loop_of[others[-1]])
-        tiles, pixel = sch.split(loop_of[others[-1]], [None, pixels])
-        inner, tile = [tiles, vectors], [pixel, last_tap] if taps <= _UNROLLED_TAPS else [last_tap, pixel]
-    else:
-        outer, inner, tile = [*outer, vectors], [], [last_tap]
-    if not outer or size(*map(kernel.extent, outer)) == 1:
-        outer, inner = outer + inner[:1], inner[1:]
-    sch.reorder(*outer, *inner, *summed, *tile, lane)
-    sch.reverse_compute_at(epilogue, (outer + inner)[-1])
+    # One row of the window is written out. All of it would take a copy of the code for each corner and edge.
+    short = static(tap.extent) is not None and size(tap.extent) <= _UNROLLED_TAPS
+    tiles, tile = [vectors], [loop_of[tap], lane]
+    if along is not None:
+        stretch, pixel = sch.split(loop_of[along], [None, pixels])
+        tiles, tile = [stretch, vectors], [pixel, *tile] if short else [loop_of[tap], pixel, lane]
+    if along is None or size(*map(kernel.extent, outer)) == 1:
+        outer.append(tiles.pop(0))
+    sch.reorder(*outer, *tiles, *summed, *tile)
+    sch.reverse_compute_at(epilogue, (outer + tiles)[-1])
     task = fused(kernel, outer)
     init = sch.decompose_reduction(handle, (summed + tile)[0])
 
     if packer is not None and weights is not None:
         fill_panels(kernel, packer, weights, across.var, width)
     for each in (init, epilogue):
-        unroll_tile(kernel, each, len(sch.get_loops(each)) - 1 - len(inner))
-    # One row of the window is written out. All of it would take a copy of the code for each corner and edge.
-    unroll_tile(kernel, handle, (taps <= _UNROLLED_TAPS) + sliding + 1)
+        unroll_tile(kernel, each, len(sch.get_loops(each)) - len([task, *tiles]))
+    unroll_tile(kernel, handle, len(tile) - (not short))
     if threaded:
         run_on_threads(kernel, task)
 
 
-def _only_pads(kernel: Kernel, handle: BlockRV) -> bool:
-    """Whether a stage does no arithmetic on what it reads, and so costs nothing to repeat for each tap."""
-    (store,) = kernel.block(handle).body
-    parts = subexpressions(store.value)  # type: ignore[attr-defined]
-    return all(part.pure or isinstance(part, Load | Select) for part in parts)
+def _sliding_axis(block: Block, tap: Axis, across: Axis) -> Axis | None:
+    """The spatial axis that `tap` is added to, unless that is the one in the lanes."""
+    indices = [index for load in block_loads(block) for index in load.indices if tap.var in index.vars]
+    others = (axis for axis in _moving_axes(block, AxisKind.SPATIAL) if axis is not across)
+    return next((axis for axis in others if any(axis.var in index.vars for index in indices)), None)
+
+
+def _tile(kernel: Kernel, handle: BlockRV, across: Axis, along: Axis | None) -> tuple[int, int]:
+    """How many pixels, and how many lanes of each. Their sums take half the registers, and their operands the rest.
+
+    Windows that move by more than a pixel share little, and gain more from reading memory in order.
+    """
+    lanes, sums = kernel.lanes(handle), kernel.target.vector_registers // 2
+    indices = [index for load in block_loads(kernel.block(handle)) for index in load.indices]
+    strided = along is not None and any(Analyzer().linear(index).terms.get(along.var, 0) > 1 for index in indices)
+    vectors = even_part(-(-size(across.extent) // lanes), _MOST_SUMS if along is None else 4 if strided else 2)
+    pixels = even_part(size(along.extent), min(max(sums // vectors, 1), _MOST_SUMS)) if along else 1
+    return pixels, min(vectors * lanes, static(across.extent) or vectors * lanes)
+
+
+def _inline_padding(kernel: Kernel, handle: BlockRV) -> Load | None:
+    """Padding does no arithmetic, so it costs nothing to repeat for each tap. Returns the weights, if there are any."""
+    found = contraction(kernel.block(handle))
+    weights = next(iter(loads_in(found.right)), None) if found else None
+    for load in block_loads(kernel.block(handle)):
+        producer = kernel.producer(load.buffer, handle) if load is not weights else None
+        store = producer and sole_store(kernel.block(producer))
+        if producer and store and all(x.pure or isinstance(x, Load | Select) for x in subexpressions(store.value)):
+            kernel.sch.compute_inline(producer)
+            kernel.take(producer)
+    return weights

@@ -11,12 +11,16 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from treadle import dtype as dt
 from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Var
 
 Body: TypeAlias = tuple["Stmt", ...]
 
 SCHEDULED = "scheduled_blocks"
 """The attribute that marks a function as scheduled by hand. It lists the blocks whose loops were changed."""
+
+STRIDE_ALIGNMENT = "buffer_dim_align"
+"""The block annotation that lists (output, axis, factor, offset): that stride is `offset` modulo `factor`."""
 
 
 class Printable:
@@ -209,6 +213,12 @@ class PrimFunc(Printable):
         explicit = {param for param in self.params if isinstance(param, Var)}
         sizes = (size for b in self.buffers for size in (*b.shape, *(b.strides or ()), b.elem_offset))
         return tuple(dict.fromkeys(size for size in sizes if isinstance(size, Var) and size not in explicit))
+
+    @cached_property
+    def sizes(self) -> tuple[Var, ...]:
+        """The integer parameters, and then the implicit sizes."""
+        explicit = (param for param in self.params if isinstance(param, Var) and param.dtype in dt.INTEGERS)
+        return (*explicit, *self.implicit_sizes)
 
     @property
     def is_scheduled(self) -> bool:

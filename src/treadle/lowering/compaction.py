@@ -14,6 +14,7 @@ from treadle.arith.spans import Span
 from treadle.ir.expr import ZERO, Address, Buffer, Expr, Var
 from treadle.ir.stmt import Allocate, Body, Evaluate, For, PrimFunc, Stmt, While
 from treadle.ir.visit import bodies, expressions_in, map_bodies, map_statements, redirect_accesses, updated
+from treadle.lowering.alignment import Alignment, aligned, requested_alignments
 
 
 class Compaction(NamedTuple):
@@ -27,8 +28,9 @@ class Compaction(NamedTuple):
 def plan_compaction(func: PrimFunc) -> dict[Buffer, Compaction]:
     found = footprint(func)
     addressed = {expr.buffer for expr in expressions_in(func.body) if isinstance(expr, Address)}
+    alignments = requested_alignments(func.body)
     return {
-        buffer: _plan(found, buffer, depth, buffer in addressed)
+        buffer: _plan(found, buffer, depth, buffer in addressed, alignments.get(buffer))
         for buffer, depth in _allocations(func.body, 0)
         if buffer in found.by_buffer
     }
@@ -42,19 +44,19 @@ def _allocations(body: Body, depth: int) -> Iterator[tuple[Buffer, int]]:
             yield from _allocations(inner, depth + isinstance(stmt, For | While))
 
 
-def _plan(found: Footprint, buffer: Buffer, own_depth: int, addressed: bool) -> Compaction:
+def _plan(found: Footprint, buffer: Buffer, own_depth: int, addressed: bool, alignment: Alignment | None) -> Compaction:
     accesses = found.by_buffer[buffer]
     loops = [var for var, _, _ in accesses[0].site.loops]
     depth = max(own_depth, private_depth(found, buffer))
     while depth > own_depth and loops[depth - 1] not in found.loop_sites:  # a `while`
         depth -= 1
     owner = loops[depth - 1] if depth > own_depth else None
-    if buffer.strides or any(access.is_foreign for access in accesses) or (addressed and depth == 0):
+    if buffer.strides or any(access.is_foreign for access in accesses) or (addressed and depth == 0 and not alignment):
         return Compaction(buffer, (ZERO,) * len(buffer.shape), owner)
     analyzer = accesses[0].site.outer(depth).analyzer
     boxes = [_smaller(analyzer, span, size, loops) for span, size in zip(swept_spans(accesses, depth), buffer.shape)]
     smaller = replace(buffer, shape=tuple(extent for _, extent in boxes))
-    return Compaction(smaller, tuple(start for start, _ in boxes), owner)
+    return Compaction(aligned(smaller, alignment) if alignment else smaller, tuple(start for start, _ in boxes), owner)
 
 
 def _smaller(analyzer: Analyzer, span: Span | None, size: Expr, loops: list[Var]) -> tuple[Expr, Expr]:

@@ -3,16 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle.analysis.accesses import Access, Footprint
+from treadle.analysis.accesses import Access, Footprint, footprint
 from treadle.analysis.coverage import fresh_depth
 from treadle.analysis.regions import swept_region
 from treadle.ir.expr import Buffer
 from treadle.ir.stmt import Allocate, Block, Body, For, PrimFunc, Stmt
 from treadle.ir.visit import replace_buffers
 from treadle.schedule.buffers import nth_buffer, with_allocation, with_declarations
-from treadle.schedule.dataflow import scope_footprint
+from treadle.schedule.dataflow import Stretch, scope_footprint
 from treadle.schedule.stages import copy_stage
-from treadle.schedule.tree import Refusal, path_to, plain_position, replaced, replaced_in, statements, unused_name
+from treadle.schedule.tree import (
+    Refusal,
+    current,
+    path_to,
+    plain_position,
+    replaced,
+    replaced_in,
+    statements,
+    unused_name,
+)
 
 
 def cache_read(
@@ -41,12 +50,33 @@ def cache_read(
     return with_allocation(result, scope, cache), copy
 
 
-def cache_write(func: PrimFunc, block: Block, index: int, storage: str) -> tuple[PrimFunc, Block]:
-    buffer, scope = nth_buffer(block, index, write=True), plain_position(func, block).scope
+def cache_write(
+    func: PrimFunc, block: Block, index: int, storage: str, consumers: Sequence[Block] = ()
+) -> tuple[PrimFunc, Block]:
+    buffer = nth_buffer(block, index, write=True)
+    result, cache, (copy, *_) = _with_write_back(func, block, buffer, storage, always_fill=False)
+    for consumer in dict.fromkeys(consumers):
+        result = _reading_cache(result, current(result, consumer), copy, buffer, cache)
+    return with_declarations(func, result, buffer, cache), copy
+
+
+def cache_inplace(func: PrimFunc, block: Block, index: int, storage: str) -> tuple[PrimFunc, Block, Block]:
+    buffer = nth_buffer(block, index, write=False)
+    if not footprint(block).writes(buffer):
+        raise Refusal(f'block "{block.name}" reads {buffer.name}, but does not write it', block, "Use cache_read.")
+    result, cache, (write_back, fill) = _with_write_back(func, block, buffer, storage, always_fill=True)
+    return with_declarations(func, result, buffer, cache), fill, write_back
+
+
+def _with_write_back(
+    func: PrimFunc, block: Block, buffer: Buffer, storage: str, always_fill: bool
+) -> tuple[PrimFunc, Buffer, list[Block]]:
+    """Has the block work in a cache. Gives that too, the block that copies it back, and any that fills it first."""
+    scope = plain_position(func, block).scope
     found = _footprint_with(func, scope, buffer)
     site = found.instances[block.identity].site
     others = [access for access in found.by_buffer[buffer] if block not in access.site.path]
-    depth = max([_owning_depth(func, buffer, site.path), *(site.shared_depth(access.site) for access in others)])
+    depth = max([owning_depth(func, buffer, site.path), *(site.shared_depth(access.site) for access in others)])
     child, cache = site.path[depth], _cache_for(func, buffer, storage)
     accesses = _accesses(found, [child], buffer)
     written = swept_region([access for access in accesses if access.is_write], depth)
@@ -54,12 +84,31 @@ def cache_write(func: PrimFunc, block: Block, index: int, storage: str) -> tuple
     staged = (*replace_buffers((child,), {buffer: cache}), *write_back)
     result = with_allocation(replaced(func, {child: staged}), scope, cache)
     after = scope_footprint(result, scope)
-    if any(fresh_depth(after.writes(cache), read, least=depth) is None for read in after.reads(cache)):
+    if always_fill or any(fresh_depth(after.writes(cache), read, least=depth) is None for read in after.reads(cache)):
         # The block reads the old contents, or leaves some of the box as it was.
         name = unused_name(result, f"{cache.name}_fill")
-        fill, _ = copy_stage(name, cache, buffer, swept_region(accesses, depth), site.outer(depth))
-        result = with_allocation(replaced(func, {child: (*fill, *staged)}), scope, cache)
-    return with_declarations(func, result, buffer, cache), copy
+        fill, filler = copy_stage(name, cache, buffer, swept_region(accesses, depth), site.outer(depth))
+        return with_allocation(replaced(func, {child: (*fill, *staged)}), scope, cache), cache, [copy, filler]
+    return result, cache, [copy]
+
+
+def _reading_cache(func: PrimFunc, consumer: Block, write_back: Block, buffer: Buffer, cache: Buffer) -> PrimFunc:
+    """Has a consumer read the cache, which must hold what the write-back has put in the buffer."""
+    scope, advice = plain_position(func, write_back).scope, "Leave it out of consumer_blocks."
+    found = scope_footprint(func, scope)
+    reads = _accesses(found, [consumer], buffer) if plain_position(func, consumer).scope is scope else []
+    if not reads or any(read.is_write for read in reads):
+        raise Refusal(f'block "{consumer.name}" is not a consumer of {buffer.name} in the same scope', consumer, advice)
+    copied = _accesses(found, [write_back], buffer)
+    for read in reads:
+        depth = fresh_depth(copied, read)
+        if depth is None:
+            raise Refusal(f"{read.author} may read elements of {buffer.name} that the cache lacks", consumer, advice)
+        stretch = Stretch.around(found, depth, [copied[0].site, read.site])
+        for write in stretch.writes(buffer):
+            if write_back not in write.site.path:
+                raise Refusal(f"{write.author} changes {buffer.name}, but not its cache", write.site.path[-1], advice)
+    return replaced(func, {consumer: replace_buffers((consumer,), {buffer: cache})})
 
 
 def _footprint_with(func: PrimFunc, scope: Block | None, buffer: Buffer) -> Footprint:
@@ -100,10 +149,10 @@ def _read_depth(func: PrimFunc, found: Footprint, reads: Sequence[Access]) -> in
     depth = max((site.shared_depth(write.site) for write in found.writes(buffer)), default=0)
     plain = next(index for index, stmt in enumerate(site.path) if not isinstance(stmt, For))
     depth = min(depth, plain, site.shared_depth(*(read.site for read in reads)))
-    return max(depth, _owning_depth(func, buffer, site.path))
+    return max(depth, owning_depth(func, buffer, site.path))
 
 
-def _owning_depth(func: PrimFunc, buffer: Buffer, path: Sequence[Stmt]) -> int:
+def owning_depth(func: PrimFunc, buffer: Buffer, path: Sequence[Stmt]) -> int:
     """How many statements of a path lie around the buffer's allocation."""
     allocation = next((s for s in statements(func.body) if isinstance(s, Allocate) and s.buffer is buffer), None)
     return len(set(path_to(func, allocation)) & set(path)) if allocation else 0

@@ -22,7 +22,7 @@ def require_pure(found: Footprint, block: Block) -> None:
     if any(axis.kind not in (AxisKind.SPATIAL, AxisKind.REDUCE) for axis in block.axes):
         raise Refusal(f'block "{block.name}" has scan or opaque axes, whose order matters', block, _IN_PLACE)
     _require_closed(found, block)
-    _require_within_domain(found.instances[block.identity], block)
+    require_within_domain(found.instances[block.identity], block)
     inside = footprint(block)
     for buffer in inside.outside(write=True):
         first, *others = inside.writes(buffer)
@@ -87,7 +87,7 @@ def require_static_instances(instance: Access, block: Block) -> None:
         raise Refusal(f'which instances of block "{block.name}" run depends on data', block, _IN_PLACE)
 
 
-def _require_within_domain(instance: Access, block: Block) -> None:
+def require_within_domain(instance: Access, block: Block) -> None:
     require_static_instances(instance, block)
     if _has_plain_nest(instance, block, 0):
         return

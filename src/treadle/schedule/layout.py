@@ -1,18 +1,17 @@
 """Primitives that renumber things: the elements of a buffer, or the instances of a block."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from treadle.analysis.accesses import analyzer_for, axis_ranges, footprint, lies_within
+from treadle.analysis.accesses import Range, analyzer_for, axis_ranges, footprint, lies_within
 from treadle.analysis.structure import accumulation
-from treadle.arith.inverse import left_inverse
-from treadle.arith.spans import sweep
-from treadle.ir.expr import ZERO, Address, Buffer, Expr, Var
+from treadle.ir.expr import ZERO, Address, Buffer, Expr
 from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, Body, Evaluate, PrimFunc, Stmt
 from treadle.ir.visit import map_expressions, redirect_accesses, subexpressions, substitute_body
 from treadle.schedule.buffers import with_declarations
 from treadle.schedule.dataflow import scope_footprint
+from treadle.schedule.gaps import PadValue, with_filled_gaps
+from treadle.schedule.images import image_of, is_one_to_one, shape_holding
 from treadle.schedule.index_map import IndexMap
 from treadle.schedule.instances import covers_domain, require_pure
 from treadle.schedule.stages import loops_over
@@ -21,48 +20,51 @@ from treadle.schedule.tree import Refusal, nest, own_loops, plain_position, repl
 _OWN_COPY = "Use cache_read or cache_write first, and change the layout of the copy."
 
 
-class _Image(NamedTuple):
-    """The shape that holds the image of a box, variables over it, and the old indices in terms of those."""
+def transform_layout(
+    func: PrimFunc,
+    block: Block,
+    buffer: Buffer,
+    index_map: IndexMap,
+    pad_value: PadValue | None = None,
+    try_all: bool = False,
+) -> PrimFunc:
+    """With `try_all`, a map that cannot be inverted is tried on every element instead."""
+    require_plain_accesses(func, block, buffer)
+    box = _box(index_map, buffer.shape)
+    if try_all and pad_value is None and is_one_to_one(index_map, buffer.shape):
+        result = with_layout(
+            func, buffer, replace(buffer, shape=shape_holding(index_map.indices, box, block)), index_map
+        )
+    else:
+        image = image_of(index_map.indices, box, block)
+        new = replace(buffer, shape=image.shape)
+        result = with_layout(func, buffer, new, index_map)
+        if pad_value:
+            result = with_filled_gaps(func, result, buffer, new, index_map, image, pad_value)
+    if set(func.implicit_sizes) != set(result.implicit_sizes):
+        raise Refusal(f"a symbolic size would no longer follow from the shape of {buffer.name}", block, _OWN_COPY)
+    return result
 
-    shape: tuple[Expr, ...]
-    variables: list[Var]
-    inverse: list[Expr]
+
+def _box(index_map: IndexMap, shape: Sequence[Expr]) -> tuple[Range, ...]:
+    return tuple((var, ZERO, size) for var, size in zip(index_map.variables, shape))
 
 
-def _image(index_map: IndexMap, shape: Sequence[Expr], at: Block) -> _Image:
-    ranges = tuple((var, ZERO, size) for var, size in zip(index_map.variables, shape))
-    analyzer, sizes = analyzer_for(ranges), []
-    for index in index_map.indices:
-        span = sweep(analyzer, index, {var: (start, size) for var, start, size in ranges})
-        if span is None or not analyzer.nonnegative(span.first):
-            raise Refusal(f"the new index {index} may be negative, or has no bound", at, "Shift it to start at 0.")
-        sizes.append((span.first + span.width + 1).expr())
-    variables = [Var(f"v{axis}") for axis in range(len(sizes))]
-    inverse = left_inverse(analyzer, index_map.indices, index_map.variables, variables)
-    if inverse is None:
-        advice = "Keep every digit of each index, as in (i // 8, j, i % 8)."
-        raise Refusal(f"`{index_map}` cannot be shown to keep different indices apart", at, advice)
-    return _Image(tuple(sizes), variables, [inverse[var] for var in index_map.variables])
-
-
-def transform_layout(func: PrimFunc, block: Block, buffer: Buffer, index_map: IndexMap) -> PrimFunc:
-    _require_plain_accesses(func, block, buffer)
-    new = replace(buffer, shape=_image(index_map, buffer.shape, block).shape)
+def with_layout(func: PrimFunc, buffer: Buffer, new: Buffer, place: Callable[..., tuple[Expr, ...]]) -> PrimFunc:
+    """Puts `new` in place of a buffer, with each element at `place(*indices)`."""
 
     def redirect(old: Buffer, indices: tuple[Expr, ...]) -> tuple[Buffer, tuple[Expr, ...]]:
-        return (new, index_map(*indices)) if old is buffer else (old, indices)
+        return (new, place(*indices)) if old is buffer else (old, indices)
 
     allocations = [stmt for stmt in statements(func.body) if isinstance(stmt, Allocate) and stmt.buffer is buffer]
     result = replaced(func, {stmt: (Allocate(new),) for stmt in allocations})
     users = {access.site.path[0] for access in footprint(result).by_buffer[buffer]}
     changes: dict[Stmt, Body] = {stmt: redirect_accesses((stmt,), redirect) for stmt in users}
     result = replace(replaced(result, changes), params=tuple(new if p is buffer else p for p in func.params))
-    if set(func.implicit_sizes) != set(result.implicit_sizes):
-        raise Refusal(f"a symbolic size would no longer follow from the shape of {buffer.name}", block, _OWN_COPY)
     return with_declarations(func, result, buffer, new)
 
 
-def _require_plain_accesses(func: PrimFunc, block: Block, buffer: Buffer) -> None:
+def require_plain_accesses(func: PrimFunc, block: Block, buffer: Buffer) -> None:
     """The buffer is only ever indexed, and within its bounds."""
     for stmt in statements(func.body):
         if isinstance(stmt, Block) and any(buffer in (m.buffer, m.source.buffer) for m in stmt.matches):
@@ -86,7 +88,7 @@ def transform_block_layout(func: PrimFunc, block: Block, index_map: IndexMap) ->
     if not covers_domain(found, block, depth):
         reason = f'block "{block.name}" must have loops of its own over all of its domain'
         raise Refusal(reason, block, "Renumber a block before moving it, or moving others into its loops.")
-    image = _image(index_map, [axis.extent for axis in block.axes], block)
+    image = image_of(index_map.indices, _box(index_map, [axis.extent for axis in block.axes]), block)
     kinds = (_kind_of(index, index_map, block) for index in index_map.indices)
     axes = tuple(Axis(var, size, kind, ZERO) for var, size, kind in zip(image.variables, image.shape, kinds))
     simplify = analyzer_for(axis_ranges(axes)).simplify

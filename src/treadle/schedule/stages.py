@@ -1,6 +1,6 @@
 """Making loops for a block, and blocks that copy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from treadle.analysis.accesses import Site, lies_within
@@ -42,3 +42,11 @@ def copy_stage(name: str, target: Buffer, source: Buffer, region: Region, around
     copy = Block(name, axes, (Store(target, index, source[index]),))
     loops, block = loops_over(copy, list(zip(region.starts, region.extents)), around, keep_unit_loops=True)
     return nest(loops, (block,)), block
+
+
+def plain_nest(like: Block, extents: Mapping[Var, Expr], store: Store, prefix: str) -> Body:
+    """A block with these spatial axes that makes one store, in a loop for each. Its predicate may use the axes."""
+    loops = [For(Var(f"{prefix}{number}"), extent, ()) for number, extent in enumerate(extents.values())]
+    axes = tuple(Axis(var, loop.extent, AxisKind.SPATIAL, loop.var) for var, loop in zip(extents, loops))
+    predicate = substitution({axis.var: axis.value for axis in axes})(like.predicate)
+    return nest(loops, (replace(like, axes=axes, body=(store,), predicate=predicate),))

@@ -127,6 +127,7 @@ CASES = [
         )
         for c in (0, 1)
     ),
+    single("AveragePool", image, kernel_shape=[500, 500], strides=[500, 500], ceil_mode=1),
     single("GlobalAveragePool", image),
     single("GlobalMaxPool", signal),
     single("Resize", image, None, Fixed([1, 1, 2.0, 0.7]), nearest_mode="floor"),

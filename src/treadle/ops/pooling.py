@@ -29,6 +29,10 @@ def _pool(
     batch, channels, *image = relayout(data.shape, layouts[0], "NCHW")
     output = window.output_shape(image, ceil_mode)
     if ceil_mode:  # the last window may hang over the padding that was asked for
+        reach = (ceildiv(size + low, step) for size, low, step in zip(image, window.before, window.dilations))
+        # Taps that even the first window has beyond the image meet nothing but padding.
+        sizes = (simplify(minimum(size, most)) if not most.vars else size for size, most in zip(window.sizes, reach))
+        window = replace(window, sizes=tuple(sizes))
         last = window.position([size - 1 for size in output], [size - 1 for size in window.sizes])
         after = (maximum(end + 1 - size - low, 0) for end, size, low in zip(last, image, window.before))
         window = replace(window, after=tuple(map(simplify, after)))

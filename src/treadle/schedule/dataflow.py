@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from treadle.analysis.accesses import Access, Footprint, Site, footprint
 from treadle.analysis.coverage import fresh_depth
 from treadle.analysis.dependence import disjoint, distances
-from treadle.ir.expr import Buffer
+from treadle.ir.expr import Buffer, Expr, SizeVar, conjunction
 from treadle.ir.stmt import Allocate, AxisKind, Block, PrimFunc
 from treadle.schedule.instances import require_pure
 from treadle.schedule.sums import loops_feeding
@@ -72,7 +72,11 @@ class Stretch:
             if var in summed:
                 advice = "Use a loop outside the reduction, or reorder the reduction inward."
                 raise Refusal(f'block "{producer.name}" is still summing {name} over loop {var.name}', producer, advice)
-        if not self.is_produced(read):
+        # If a sum is empty its block writes nothing, wherever it is.
+        terms = conjunction(
+            extent > 0 for var, _, extent in instance.site.loops if var in summed and _is_a_size(extent)
+        )
+        if not self.is_produced(replace(read, site=read.site.assuming(terms))):
             reason = f'{read.author} may read elements of {name} that block "{producer.name}" has not written'
             raise Refusal(reason, producer, "Choose a loop further out.")
 
@@ -95,6 +99,10 @@ class Stretch:
 
     def is_produced(self, read: Access) -> bool:
         return fresh_depth(self.writes(read.buffer), read, least=self.depth) is not None
+
+
+def _is_a_size(extent: Expr) -> bool:
+    return bool(extent.vars) and extent.pure and all(isinstance(var, SizeVar) for var in extent.vars)
 
 
 def require_sole_writer(writes: Sequence[Access], block: Block) -> None:

@@ -231,6 +231,38 @@ PROGRAMS = {
                 block D(j: 1) S: D[vo] = S[vj]
         """,
     ),
+    "nested_declared": (
+        "A[4, 8] D[4, 6]",
+        "",
+        """
+        for o in range(4):
+            with T.block("row"):
+                vo = T.axis.spatial(4, o)
+                T.reads(A[vo, 0:3], A[vo, 5:8])
+                T.writes(D[vo, 0:2], D[vo, 4:6])
+                R = T.alloc_buffer((3,), "int32")
+                block R(j: 3) S: R[vj] = A[vo, vj] + A[vo, vj + 5]
+                block D(h, j: 2, 2) SS: T.reads(R[vh + vj]); D[vo, vj] = R[vh + vj]; D[vo, vj + 4] = vh
+        """,
+    ),
+    "aliased_sums": (
+        "A[4, 6] S[8] D[4]",
+        "B[4, 6] M[4]",
+        """
+        block S(i, k: 4, 5) SR: init S[vi // 2] = 1; S[vi // 2] += A[vi, vk]
+        for i, k in T.grid(4, 6):
+            block B(u: 1) S: B[i, k] = A[i, k] + S[i]
+            with T.block("M"):
+                vi, vk = T.axis.remap("SR", [i, k])
+                with T.init():
+                    M[vi] = 0
+                M[vi] += B[vi, vk]
+            with T.block("scan"):
+                vi, vk = T.axis.remap("SS", [i, k])
+                A[vi, vk] = M[vi]
+        block D(i: 4) S: D[vi] = M[vi] + B[vi, 5]
+        """,
+    ),
     "tile_sums": (
         "A[4, 6] D[4]",
         "S[4]",
@@ -352,4 +384,4 @@ def random_pipeline(random):
         end = random.randint(start + 1, count)
         lines[start:end] = ["for t in range(2):", *(f"    {line}" for line in lines[start:end])]
     params, temporaries = (" ".join(f"{x}[{rows}, {columns}]" for x in part) for part in (defined[:2], defined[2:]))
-    return program(params, temporaries, "\n".join(lines))
+    return program(params, temporaries, "\n".join(lines), random.choice(["int32", "int64", "float64"]))

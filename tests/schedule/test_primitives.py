@@ -97,6 +97,15 @@ def test_a_block_moves_in_a_second_time(primitive, block, host):
     check(sch)
 
 
+def test_a_consumer_follows_a_producer_whose_tiles_are_not_boxes():
+    sch = start("matmul_relu")
+    task, _ = sch.split(sch.fuse(*sch.get_loops("C")[:2]), [None, 4])
+    sch.reverse_compute_at("D", task)
+    sch.parallel(task)
+    assert loops(sch, "D") == "i_j_fused_0:11 i_j_fused_1:4"
+    check(sch)
+
+
 def test_inlining_both_ways():
     body = """
     block B(i, j: 3, 5) SS: B[vi, vj] = A[vi, vj] * 2
@@ -155,6 +164,25 @@ def test_symbolic_sizes():
     sch.compute_at("B", i)
     sch.vectorize(sch.split(sch.get_loops("D")[1], [None, 4])[1])
     sch.parallel(i)
+    check(sch)
+
+
+def test_symbolic_loops_can_be_fused_split_and_shared_out():
+    sch = start("symbolic_rows")
+    sch.parallel(sch.split(sch.fuse(*sch.get_loops("B")), [None, 4])[0])
+    check(sch)
+
+
+def test_a_write_back_follows_a_sum_of_symbolic_length():
+    sch = start("symbolic_matmul")
+    sch.reverse_compute_at(sch.cache_write("D", 0, "local"), sch.get_loops("D")[1])
+    check(sch)
+
+
+@pytest.mark.parametrize("primitive", ["cache_read", "cache_write"])
+def test_a_copy_inside_a_block_that_declares_its_regions(primitive):
+    sch = start("nested_declared")
+    getattr(sch, primitive)("R" if primitive == "cache_read" else "D", 0, "local")
     check(sch)
 
 

@@ -105,5 +105,5 @@ def test_a_malformed_step(step):
 
 @pytest.mark.parametrize("data", [None, [], "trace", {}, {"version": 1}, {"version": 2, "steps": []}])
 def test_malformed_data(data):
-    with pytest.raises(td.ScheduleError, match="not a valid trace|has format 2"):
+    with pytest.raises(td.ScheduleError, match=r"not a valid trace|has format 2"):
         td.Trace.from_json(data)

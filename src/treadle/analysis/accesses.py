@@ -45,7 +45,11 @@ def symbol(axis: int) -> Var:
 def analyzer_for(ranges: tuple[Range, ...], conditions: tuple[Expr, ...] = ()) -> Analyzer:
     """Shared, so that what one primitive has simplified the next need not."""
     if conditions:
-        return analyzer_for(ranges).assuming(conjunction(condition for condition in conditions if condition.pure))
+        outer = analyzer_for(ranges)
+        facts = [condition for condition in conditions if condition.pure]
+        # After fuse and split, only the predicate shows that the sizes which the indices divide by are not 0.
+        limits = (c for c in facts if isinstance(c, Binary) and c.op == "<" and c.b.vars and c.b.dtype == dt.INDEX)
+        return outer.assuming(conjunction([*(c.b > 0 for c in limits if outer.nonnegative(outer.linear(c.a))), *facts]))
     return Analyzer().within(*ranges)
 
 

@@ -102,7 +102,8 @@ def _at(formula: Expr, point: Sequence[Expr]) -> Expr:
 
 
 def _offset(formula: Expr, access: Access, level: int) -> int | None:
-    return access.site.analyzer.linear(_at(formula, access.indices) - access.site.loops[level][0]).value
+    linear = access.site.analyzer.linear
+    return (linear(_at(formula, access.indices)) - linear(access.site.loops[level][0])).value
 
 
 def disjoint(a: Access, b: Access, depth: int) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from treadle.analysis.accesses import Access, footprint
+from treadle.analysis.accesses import Access, footprint, lies_within
+from treadle.arith.analyzer import equal
 from treadle.arith.spans import Span, clip, sweep, union
 from treadle.ir.expr import ZERO, Buffer
 from treadle.ir.stmt import Block, Region
@@ -38,3 +39,25 @@ def outside_accesses(block: Block, write: bool) -> dict[Buffer, list[Access]]:
         if access.is_write == write and (access.buffer not in hidden or access.buffer in result):
             result.setdefault(access.buffer, []).append(access)
     return result
+
+
+def undeclared_access(block: Block) -> str | None:
+    """What the block may touch beyond the regions that it declares, in words."""
+    for kind, declared in (("reads", block.declared_reads), ("writes", block.declared_writes)):
+        if declared is None:
+            continue
+        regions = (*declared, *(block.declared_writes or ()))  # updating a result in place need not count as a read
+        for buffer, accesses in outside_accesses(block, write=kind == "writes").items():
+            if not all(any(r.buffer is buffer and _holds(r, access) for r in regions) for access in accesses):
+                return f"{kind} more of {buffer.name} than T.{kind} says"
+    return None
+
+
+def _holds(region: Region, access: Access) -> bool:
+    """Indices that are data cannot be judged. A region as large as its dimension holds any, as bounds are checked."""
+    return access.is_foreign or all(
+        not index.pure
+        or lies_within(access.site.analyzer, index, start, extent)
+        or (equal(start, 0) and equal(extent, size))
+        for index, start, extent, size in zip(access.indices, region.starts, region.extents, region.buffer.shape)
+    )

@@ -3,17 +3,17 @@
 from typing import NoReturn
 
 from treadle import dtype as dt
-from treadle.analysis.accesses import Access, Footprint, Site, footprint
+from treadle.analysis.accesses import Footprint, Site, footprint
 from treadle.analysis.dependence import Dependence, dependences
 from treadle.analysis.naming import naming_faults
-from treadle.analysis.regions import outside_accesses
-from treadle.arith.analyzer import equal, prove
+from treadle.analysis.regions import undeclared_access
+from treadle.arith.analyzer import prove
 from treadle.errors import ScriptError
 from treadle.ir.expr import Buffer, Const, Expr, Var, static
 from treadle.ir.graph import Binding, Constant, Graph, KernelCall, Value
 from treadle.ir.module import Module
 from treadle.ir.printer import print_script
-from treadle.ir.stmt import AxisKind, Block, For, PrimFunc, Region, Stmt, Store
+from treadle.ir.stmt import AxisKind, Block, For, PrimFunc, Stmt, Store
 from treadle.ir.visit import blocks_in, substitute, walk
 
 
@@ -46,7 +46,8 @@ def _verify_func(func: PrimFunc) -> None:
     for block in blocks_in(func.body):
         _check_axes(func, footprint(func), block)
         _check_matches(func, block)
-        _check_declared_regions(func, block)
+        if fault_in_regions := undeclared_access(block):
+            _fail(func, block, f'block "{block.name}" {fault_in_regions}; fix or drop it')
     if race := first_race(func):
         _fail(func, race[0], f"loop {race[0].var.name} is {race[0].kind.name.lower()}, but {race[1]}")
 
@@ -87,18 +88,6 @@ def _check_matches(func: PrimFunc, block: Block) -> None:
             _fail(func, block, f"{match.buffer.name} differs in shape from the region that it matches")
 
 
-def _check_declared_regions(func: PrimFunc, block: Block) -> None:
-    for kind, declared in (("reads", block.declared_reads), ("writes", block.declared_writes)):
-        if declared is None:
-            continue
-        # Updating a result in place need not be declared as a read.
-        regions = (*declared, *(block.declared_writes or ()))
-        for buffer, accesses in outside_accesses(block, write=kind == "writes").items():
-            if not all(any(r.buffer is buffer and _holds(r, access) for r in regions) for access in accesses):
-                message = f'block "{block.name}" {kind} more of {buffer.name} than T.{kind} says; fix or drop it'
-                _fail(func, block, message)
-
-
 def _leaves(site: Site, offset: Expr, extent: Expr) -> bool:
     """Whether an offset surely takes a value outside [0, extent): bounds are attained only by plain sums of loops."""
     x = site.analyzer.linear(offset)
@@ -107,17 +96,6 @@ def _leaves(site: Site, offset: Expr, extent: Expr) -> bool:
         return False
     low, high = site.analyzer.bounds(x)
     return high - low < float("inf") and (low < 0 or prove(extent <= int(high)))
-
-
-def _holds(region: Region, access: Access) -> bool:
-    """Indices that are data cannot be judged. A region as large as its dimension holds any, as bounds are checked."""
-    analyzer = access.site.analyzer
-    return access.is_foreign or all(
-        not index.pure
-        or (equal(start, 0) and equal(extent, size))
-        or analyzer.prove((start <= index) & (index < start + extent))
-        for index, start, extent, size in zip(access.indices, region.starts, region.extents, region.buffer.shape)
-    )
 
 
 def _verify_graph(graph: Graph, mod: Module | None) -> None:

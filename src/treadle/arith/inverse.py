@@ -24,6 +24,7 @@ def solve(analyzer: Analyzer, equations: Sequence[tuple[Expr, Expr]], unknowns: 
         pending.sort(key=lambda equation: len(solver.open_part(equation[0]).terms))
         solver.read_digits(*pending.pop(0))
         pending += solver.joined_digits()
+        pending = pending or solver.lone_quotients()
     return {atom: value for atom, value in solver.values.items() if isinstance(atom, Var)}
 
 
@@ -32,6 +33,7 @@ class _Solver:
         self.analyzer, self.unknowns = analyzer, unknowns
         self.values: dict[Expr, Expr] = {}
         self._remainders: list[Binary] = []
+        self._quotients: list[Binary] = []
 
     def value_of(self, atom: Expr) -> Expr | None:
         if atom in self.values:
@@ -69,6 +71,13 @@ class _Solver:
             rest %= radix
             if isinstance(digit, Binary) and digit.op == "%" and digit.b.vars.isdisjoint(self.unknowns):
                 self._remainders.append(digit)
+            if isinstance(digit, Binary) and digit.op == "//" and digit.b.vars.isdisjoint(self.unknowns):
+                self._quotients.append(digit)
+
+    def lone_quotients(self) -> list[tuple[Linear, Expr]]:
+        """Equations for what is known only through its quotient: any remainder will do, so it is 0."""
+        lone, self._quotients = [q for q in self._quotients if self.value_of(q.a) is None], []
+        return [(self.analyzer.linear(q.a), self.values[q] * q.b) for q in lone]
 
     def joined_digits(self) -> list[tuple[Linear, Expr]]:
         """Equations for what is known by now through both its quotient and its remainder."""

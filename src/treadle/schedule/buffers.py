@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from treadle.analysis.accesses import footprint
-from treadle.analysis.regions import outside_accesses
+from treadle.analysis.regions import outside_accesses, undeclared_access
 from treadle.ir.expr import ZERO, Address, Buffer
 from treadle.ir.stmt import Allocate, Block, Body, Evaluate, PrimFunc, Region, Stmt
 from treadle.ir.visit import map_statements, updated
@@ -50,10 +50,21 @@ def without_buffer(func: PrimFunc, buffer: Buffer) -> PrimFunc:
     return with_declarations(func, func, buffer, None)
 
 
+def without_false_declarations(func: PrimFunc) -> PrimFunc:
+    """Drops the regions of each block that no longer keeps to them, as when a copy inside it covers a whole box."""
+    stale = {stmt.identity for stmt in statements(func.body) if isinstance(stmt, Block) and undeclared_access(stmt)}
+
+    def forget(stmt: Stmt) -> Stmt:
+        is_stale = isinstance(stmt, Block) and stmt.identity in stale
+        return updated(stmt, declared_reads=None, declared_writes=None) if is_stale else stmt
+
+    return replace(func, body=map_statements(func.body, forget)) if stale else func
+
+
 def with_declarations(old: PrimFunc, new: PrimFunc, buffer: Buffer, successor: Buffer | None) -> PrimFunc:
     """Gives blocks the regions that they declared in `old`, which number their buffers, with one buffer replaced.
 
-    A block declares the successor if it uses it. Without a successor, the buffer's regions are dropped.
+    A block declares the successor if it uses that instead. Without a successor, the buffer's regions are dropped.
     """
     declaring = {
         stmt.identity: stmt
@@ -66,8 +77,8 @@ def with_declarations(old: PrimFunc, new: PrimFunc, buffer: Buffer, successor: B
             return declared
         if successor is None:
             return tuple(region for region in declared if region.buffer is not buffer)
-        if successor not in used:
-            return declared if successor.shape is buffer.shape else None
+        if buffer in used or (successor not in used and successor.shape is buffer.shape):
+            return declared
         whole = Region(successor, (ZERO,) * len(successor.shape), successor.shape)
         moved = (replace(r, buffer=successor) if successor.shape is buffer.shape else whole for r in declared)
         return tuple(new if region.buffer is buffer else region for region, new in zip(declared, moved))

@@ -33,5 +33,7 @@ def require_independent_iterations(func: PrimFunc, loop: For) -> None:
     block = dependence.write.site.block
     if block and block is dependence.other.site.block and accumulation(block):
         advice += f" To split the sum across threads or lanes, use rfactor({loop.var.name}) first."
-        raise Refusal(f'block "{block.name}" sums over it, so {dependence}', loop, advice)
+        raise Refusal(
+            f'block "{block.name}" sums over it, so two iterations may write the same {dependence.write}', loop, advice
+        )
     raise Refusal(str(dependence), loop, advice)

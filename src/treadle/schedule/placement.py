@@ -1,16 +1,17 @@
 """Primitives that move a block into another nest: compute_at and reverse_compute_at."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from treadle.analysis.accesses import Access, Footprint, Site, footprint, symbol
 from treadle.analysis.coverage import conditions_to_reach, reaches
 from treadle.analysis.structure import sole_store
 from treadle.arith.inverse import solve
-from treadle.arith.spans import Span, clip, sweep, union
-from treadle.ir.expr import Buffer, Expr, Var, conjunction, conjuncts
+from treadle.arith.spans import clip, sweep, union
+from treadle.ir.expr import ONE, Buffer, Expr, Var, conjunction, conjuncts
 from treadle.ir.stmt import Block, For, PrimFunc
-from treadle.ir.visit import substitute
+from treadle.ir.visit import substitute, substitution
 from treadle.schedule.dataflow import (
     SEPARATE_BUFFERS,
     Stretch,
@@ -47,20 +48,42 @@ class _Move:
     def loops_for(self, accesses: Sequence[Access], write: bool, keep_unit_loops: bool) -> tuple[list[For], Block]:
         """Loops over the instances whose writes, or reads, are what `accesses` touch in one iteration of the loop."""
         outer = self.site.outer(len(self.site.loops))
-        spans = [self._axis_spans(access, write) for access in accesses]
+        needs = [(access, self._axes_at(access, write)) for access in accesses]
         box = []
         for axis in self.block.axes:
-            span = clip(outer.analyzer, union([each.get(axis.var) for each in spans]), axis.extent, axis.start)
+            spans = [
+                sweep(a.site.analyzer, axes[axis.var], a.site.running(len(outer.loops))) if axis.var in axes else None
+                for a, axes in needs
+            ]
+            span = clip(outer.analyzer, union(spans), axis.extent, axis.start)
             box.append((span.start, span.extent))
         return loops_over(self.block, box, outer, keep_unit_loops)
 
-    def _axis_spans(self, access: Access, write: bool) -> dict[Var, Span | None]:
-        """A guess at the values of the block's axes that go with another block's access."""
+    def loops_like(self, write: Access) -> tuple[list[For], Block]:
+        """Copies of the loops that choose the element of a producer's write, around the instances that read it."""
+        values: dict[Var, Expr] = {}
+        ranges = []
+        for var, start, extent in write.site.loops[len(self.site.loops) :]:
+            start, extent = substitute(start, values), substitute(extent, values)
+            if any(var in index.vars for index in write.indices):
+                ranges.append((Var(var.name), start, extent))
+                start = ranges[-1][0]
+            values[var] = start
+        here, axes = substitution(values), self._axes_at(write, write=False)
+        around = Site(self.site.given, (*self.site.loops, *ranges))
+        simplify = around.analyzer.simplify
+        box = [(simplify(here(axes[a.var])), ONE) if a.var in axes else (a.start, a.extent) for a in self.block.axes]
+        inner, moved = loops_over(self.block, box, around, keep_unit_loops=False)
+        guards = [guard for guard in map(here, write.site.conditions) if not around.analyzer.prove(guard)]
+        copies = [For(var, extent, (), start=start) for var, start, extent in ranges]
+        return [*copies, *inner], _with_conditions(moved, guards)
+
+    def _axes_at(self, access: Access, write: bool) -> dict[Var, Expr]:
+        """A guess at the instance of the block that writes, or reads, the element of another block's access."""
         own = next(each for each in footprint(self.block).by_buffer[access.buffer] if each.is_write == write)
         axes, symbols = [axis.var for axis in self.block.axes], list(map(symbol, range(len(access.indices))))
         guess = solve(own.site.analyzer, list(zip(own.indices, symbols)), [*axes, *own.site.running(0)])
-        element, running = dict(zip(symbols, access.indices)), access.site.running(len(self.site.loops))
-        return {v: sweep(access.site.analyzer, substitute(guess[v], element), running) for v in axes if v in guess}
+        return {var: substitute(guess[var], dict(zip(symbols, access.indices))) for var in axes if var in guess}
 
     def place(self, loops: Sequence[For], moved: Block, index: int) -> tuple[PrimFunc, Stretch]:
         """The function with the block taken out and its new nest put into the loop, and the same stretch of that."""
@@ -122,9 +145,18 @@ def reverse_compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops:
         advice = "To move a producer to its consumers, use compute_at."
         raise Refusal(f'loop {loop.var.name} holds no producer of block "{block.name}"', loop, advice)
     _require_undisturbed_outputs(move)
-    loops, moved = move.loops_for(writes[-1:], False, keep_unit_loops)
+    last = writes[-1]
+    try:
+        return _place_consumer(move, *move.loops_for([last], False, keep_unit_loops), last.buffer, index)
+    except Refusal:
+        with suppress(Refusal):  # what an iteration produces may be no box, as after fuse and split
+            return _place_consumer(move, *move.loops_like(last), last.buffer, index)
+        raise
+
+
+def _place_consumer(move: _Move, loops: Sequence[For], moved: Block, source: Buffer, index: int) -> PrimFunc:
     result, stretch = move.place(loops, moved, index)
-    if missing := _conditions_for_inputs(stretch, moved, writes[-1].buffer, len(move.site.loops)):
+    if missing := _conditions_for_inputs(stretch, moved, source, len(move.site.loops)):
         moved = _with_conditions(moved, missing)
         result, stretch = move.place(loops, moved, index)
     require_pure(stretch.found, moved)
@@ -190,4 +222,5 @@ def _conditions_for_inputs(stretch: Stretch, consumer: Block, buffer: Buffer, de
             hidden = set(read.site.running(0)) - visible
             needed = (read.site.analyzer.simplify(c) for c in conditions_to_reach(write, read, depth) if c.pure)
             missing += [part for c in needed for part in conjuncts(c) if part.vars.isdisjoint(hidden)]
-    return missing
+    # A condition on sizes alone, such as that a sum is not empty, tells no element from another.
+    return [condition for condition in missing if not condition.vars.isdisjoint(visible)]

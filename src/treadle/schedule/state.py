@@ -14,7 +14,7 @@ from treadle.ir.module import Module
 from treadle.ir.printer import print_script
 from treadle.ir.stmt import SCHEDULED, Allocate, Block, For, Let, PrimFunc, Stmt
 from treadle.schedule.arguments import Parameters, plain
-from treadle.schedule.buffers import leading_allocations
+from treadle.schedule.buffers import leading_allocations, without_false_declarations
 from treadle.schedule.trace import BlockRV, LoopRV, Step, Trace
 from treadle.schedule.tree import Refusal, find, identity, paths_in, statements
 
@@ -150,7 +150,7 @@ class ScheduleState:
 
     def _commit(self, function: str, new: PrimFunc, *, mark: bool = True, moves_work: bool = True) -> None:
         """Takes the result of a primitive, after the checks that all of them share."""
-        old = self._mod[function]
+        old, new = self._mod[function], without_false_declarations(new)
         _require_visible_names(new)
         if moves_work:
             _require_no_race(new)

@@ -16,6 +16,7 @@ from treadle.errors import (
 if TYPE_CHECKING:
     from treadle.analysis.verifier import verify
     from treadle.driver import Model, build, compile
+    from treadle.driver.checking import Schedule
     from treadle.frontend.onnx.importer import from_onnx
     from treadle.interpreter import interpret
     from treadle.ir.equality import structural_equal
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from treadle.lowering.pipeline import lower
     from treadle.passes.pipeline import get_pipeline
     from treadle.passes.recording import record_passes
-    from treadle.schedule.schedule import Schedule
     from treadle.schedule.trace import Trace
     from treadle.script.block_builder import BlockBuilder
     from treadle.script.parser import parse
@@ -35,7 +35,7 @@ _HOMES = {
     "Model": "driver",
     "Module": "ir.module",
     "PrimFunc": "ir.stmt",
-    "Schedule": "schedule.schedule",
+    "Schedule": "driver.checking",
     "Target": "target",
     "Trace": "schedule.trace",
     "build": "driver",

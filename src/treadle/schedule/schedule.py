@@ -12,14 +12,17 @@ from treadle.schedule import caching, inlining, kinds, layout, loops, placement,
 from treadle.schedule.buffers import nth_buffer
 from treadle.schedule.dataflow import scope_footprint
 from treadle.schedule.index_map import IndexMap
-from treadle.schedule.state import ScheduleState, step
+from treadle.schedule.methods.padding import PaddingMethods
+from treadle.schedule.methods.staging import StagingMethods
+from treadle.schedule.methods.storage import StorageMethods
+from treadle.schedule.state import step
 from treadle.schedule.trace import BlockRV, LoopRV
 from treadle.schedule.tree import Refusal, position_of
 
 BlockLike = BlockRV | str
 
 
-class Schedule(ScheduleState):
+class Schedule(PaddingMethods, StagingMethods, StorageMethods):
     """Rewrites the functions of a module step by step. A step keeps the answer, or raises `ScheduleError`.
 
     A block can be given by its handle or by its name.

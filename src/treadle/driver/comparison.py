@@ -1,0 +1,150 @@
+"""Running two versions of a function on the same random inputs, and measuring how far apart their results are."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from treadle import dtype as dt
+from treadle.analysis.accesses import written_buffers
+from treadle.errors import InputError, ScheduleError
+from treadle.interpreter.scalars import size_of
+from treadle.ir.expr import Buffer, Var
+from treadle.ir.stmt import For, LoopKind, PrimFunc, Stmt
+from treadle.ir.visit import map_statements
+from treadle.schedule.index_map import IndexMap
+
+_SIZES = (37, 19, 23, 11, 13, 7, 5)
+"""Primes, so that no tile divides them, and no two dimensions can be mistaken for each other."""
+
+_RANGES = ((-1.0, 100), (0.0, 8), (0.0, 2), (0.0, 1))
+"""The least float and the bound on integers, from the most telling to the safest: integers may be indices."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The largest absolute error in one result, and the largest finite magnitude that the original gave there."""
+
+    function: str
+    buffer: str
+    max_error: float
+    max_value: float
+
+    def __str__(self) -> str:
+        return f"{self.function}: {self.buffer} is off by at most {self.max_error:.3g} in values up to {self.max_value:.3g}"
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    differences: tuple[Difference, ...]
+
+    @property
+    def max_error(self) -> float:
+        """The largest absolute error. It is infinite where only one of the two results is NaN or infinite."""
+        return max((difference.max_error for difference in self.differences), default=0.0)
+
+    def __repr__(self) -> str:
+        lines = list(map(str, self.differences)) or ["no step has changed a result"]
+        return "\n  ".join([f"max_error = {self.max_error:.3g}", *lines])
+
+
+def compare(
+    name: str,
+    original: PrimFunc,
+    func: PrimFunc,
+    layouts: Sequence[tuple[int, IndexMap]],
+    given: Mapping[str, int],
+    seed: int,
+) -> list[Difference]:
+    """`layouts` are the maps that took parameters, by position, from their layouts in `original` to those in `func`."""
+    sizes = {var: given.get(var.name, _SIZES[n % len(_SIZES)]) for n, var in enumerate(original.sizes)}
+    inputs, expected = _reference(name, original, sizes, seed)
+    places: dict[int, tuple[np.ndarray, ...]] = {}
+    for position, mapping in layouts:
+        points = places.get(position) or np.indices(np.shape(inputs[position]), sparse=True)
+        places[position] = mapping.evaluate(points, sizes)
+    args = [_argument(param, value, sizes, places.get(n)) for n, (param, value) in enumerate(zip(func.params, inputs))]
+    _compiled(func)(*args)
+    written = {*written_buffers(original.body), *written_buffers(func.body)}
+    return [
+        _difference(name, old.name, expected[n], np.asarray(args[n][places.get(n, ...)]).reshape(expected[n].shape))
+        for n, (old, new) in enumerate(zip(original.params, func.params))
+        if old in written or new in written
+    ]
+
+
+def _compiled(func: PrimFunc) -> Callable[..., None]:
+    """A loop that is bound to a GPU's threads has independent iterations, so it may as well be serial."""
+    from treadle.driver.function import build  # which loads LLVM
+
+    def unbind(stmt: Stmt) -> Stmt:
+        is_bound = isinstance(stmt, For) and stmt.kind is LoopKind.THREAD
+        return replace(stmt, kind=LoopKind.SERIAL, thread=None) if isinstance(stmt, For) and is_bound else stmt
+
+    return build(replace(func, body=map_statements(func.body, unbind)))
+
+
+def _reference(name: str, func: PrimFunc, sizes: dict[Var, int], seed: int) -> tuple[list[Any], list[Any]]:
+    """Random arguments that the function takes, with finite results if possible; and the same after the call."""
+    run, random = _compiled(func), np.random.default_rng(seed)
+    found, failure = None, None
+    for least, bound in _RANGES:
+        inputs = [_random_value(random, param, sizes, least, bound) for param in func.params]
+        results = [_argument(param, value, sizes) for param, value in zip(func.params, inputs)]
+        try:
+            run(*results)
+        except InputError as error:
+            failure = error
+            continue
+        if all(np.isfinite(result).all() for result in results):
+            return inputs, results
+        if found:
+            break
+        found = inputs, results
+    if found is None:
+        advice = 'If it needs certain sizes, give them, as in check(sizes={"n": 64}).'
+        raise ScheduleError(f"cannot check: before any step, {name} refuses random inputs: {failure}\n{advice}")
+    return found
+
+
+def _random_value(
+    random: np.random.Generator, param: Buffer | Var, sizes: dict[Var, int], least: float, bound: int
+) -> Any:
+    if isinstance(param, Var) and param in sizes:
+        return sizes[param]
+    shape = [max(size_of(size, sizes), 0) for size in param.shape] if isinstance(param, Buffer) else []
+    if param.dtype in dt.FLOATS:
+        values = random.uniform(least, 1, shape)
+    else:
+        values = random.integers(0, min(bound, 2) if param.dtype == "bool" else bound, shape)
+    array = np.asarray(values).astype(dt.to_numpy(param.dtype))
+    return array if isinstance(param, Buffer) else array.item()
+
+
+def _argument(
+    param: Buffer | Var, value: Any, sizes: dict[Var, int], place: tuple[np.ndarray, ...] | None = None
+) -> Any:
+    """A copy of a value, with the parameter's shape and strides."""
+    if isinstance(param, Var):
+        return value
+    shape = [max(size_of(size, sizes), 0) for size in param.shape]
+    array = np.zeros(shape, value.dtype)
+    if param.strides and array.size and not any(isinstance(stride, Var) for stride in param.strides):
+        strides = [size_of(stride, sizes) for stride in param.strides]
+        first = sum((size - 1) * max(-stride, 0) for size, stride in zip(shape, strides))
+        memory = np.zeros(1 + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides)), value.dtype)
+        array = np.lib.stride_tricks.as_strided(memory[first:], shape, [s * value.itemsize for s in strides])
+    array[... if place is None else place] = value
+    return array
+
+
+def _difference(function: str, buffer: str, expected: np.ndarray, actual: np.ndarray) -> Difference:
+    a, b = expected.astype(np.float64), actual.astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if expected.dtype.kind in "iu":  # exactly, which float64 is not
+            errors = np.maximum(expected, actual).astype(np.uint64) - np.minimum(expected, actual).astype(np.uint64)
+        else:
+            agree = (a == b) | (np.isnan(a) & np.isnan(b))
+            errors = np.where(agree, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf))
+    return Difference(function, buffer, float(errors.max(initial=0)), float(abs(a[np.isfinite(a)]).max(initial=0)))

@@ -1,0 +1,1 @@
+"""The methods of `Schedule`, a class for each family of primitives."""

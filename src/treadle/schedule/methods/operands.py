@@ -1,0 +1,50 @@
+"""Reading the buffers and index maps that steps are given, and recording them in a form that replays."""
+
+from collections.abc import Callable
+from typing import Any
+
+from treadle.analysis.regions import outside_accesses
+from treadle.ir.expr import Buffer
+from treadle.ir.stmt import Block
+from treadle.schedule.index_map import IndexMap
+from treadle.schedule.state import ScheduleState
+from treadle.schedule.tree import Refusal
+
+
+class Operands(ScheduleState):
+    _layouts: tuple[tuple[str, int, IndexMap], ...] = ()
+    """Each change to a parameter's layout so far: the function, the parameter's position, and the map."""
+
+    def _buffer_number(self, block: Block, buffer: int | str | Buffer, write: bool) -> int:
+        """Which of the block's outputs, or inputs, a buffer is."""
+        if isinstance(buffer, int):
+            return buffer
+        number = _number_of(block, buffer, write)
+        if number is None:
+            verb, names = "write" if write else "read", ", ".join(each.name for each in outside_accesses(block, write))
+            name = buffer if isinstance(buffer, str) else buffer.name
+            raise Refusal(f'block "{block.name}" does not {verb} {name}', block, f"It {verb}s {names or 'nothing'}.")
+        if isinstance(buffer, Buffer):
+            self._recorded_as[id(buffer)] = number
+        return number
+
+    def _buffer_use(self, block: Block, buffer: tuple[str, int] | str | Buffer) -> tuple[bool, int]:
+        """Whether a buffer is one of the block's outputs or one of its inputs, and which."""
+        if isinstance(buffer, str | Buffer):
+            for kind in ("read", "write"):
+                if (number := _number_of(block, buffer, kind == "write")) is not None:
+                    if isinstance(buffer, Buffer):
+                        self._recorded_as[id(buffer)] = kind, number
+                    return kind == "write", number
+        elif buffer[0] in ("read", "write"):
+            return buffer[0] == "write", buffer[1]
+        raise Refusal(f'block "{block.name}" has no such buffer', block, 'Give ("read", n), ("write", n) or a name.')
+
+    def _index_map(self, function: str, block: Block, index_map: Callable[..., Any], rank: int) -> IndexMap:
+        mapping = self._recorded_as[id(index_map)] = IndexMap.of(index_map, rank, block, self.mod[function].sizes)
+        return mapping
+
+
+def _number_of(block: Block, buffer: str | Buffer, write: bool) -> int | None:
+    used = enumerate(outside_accesses(block, write))
+    return next((number for number, each in used if each is buffer or each.name == buffer), None)

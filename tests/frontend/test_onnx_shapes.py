@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx_models import assert_same, expected, written
 
+import treadle as td
 from treadle.driver import compile
 from treadle.errors import InputError, ModelError, UnsupportedError
 from treadle.frontend.onnx.importer import from_onnx
@@ -107,9 +108,8 @@ def test_shape_arithmetic_leaves_only_the_reshape():
         ("(float[a] x) => (y) { y = Reshape(x, rest) }", {"a": 7}, "7 elements cannot be reshaped to 6"),
         ("(float[a, 2] x) => (y) { y = Squeeze(x, first) }", {"a": 2}, "cannot be squeezed"),
         ("(float[1, 1, a, 5] x) => (y) { y = Conv(x, filters) }", {"a": 1}, "too small"),
-        ("(float[3, a] x) => (y) { y = ReduceSum(x, second) }", {"a": 0}, "reduced over is 0"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_what_cannot_be_proved_of_sizes_is_checked_at_the_call(text, sizes, message, engine):
     model = model_of(text)
@@ -152,3 +152,10 @@ def test_a_shape_error_names_the_node():
 def test_a_shape_that_depends_on_data_is_unsupported():
     with pytest.raises(UnsupportedError, match=r"'shape'.*computed from data"):
         from_onnx(written("(float[6] x, int64[2] s) => (y) { y = Reshape(x, s) }"))
+
+
+def test_a_sum_over_a_symbolic_size_of_0_is_never_left_unwritten():
+    model, nothing = model_of("(float[3, n] x) => (y) { y = ReduceSum(x, second) }"), np.ones((3, 0), "float32")
+    assert td.interpret(td.from_onnx(model), nothing).tolist() == [[0], [0], [0]]
+    with pytest.raises(InputError, match="reduced over is 0"):
+        td.compile(model)(nothing)

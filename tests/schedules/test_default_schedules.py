@@ -137,14 +137,16 @@ def test_blocks_scheduled_by_hand_or_not_named_are_left():
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_a_sum_over_a_symbolic_size_is_zero_when_that_is_zero(axis):
+def test_a_sum_over_a_symbolic_size_is_right_or_refused_when_that_is_zero(axis):
     n = te.var("n")
     x = te.placeholder((n, 40) if axis == 0 else (40, n))
     sch = td.Schedule(te.create_prim_func([x, ops.tanh(ops.sum(x, axis))]))
     assert schedules.apply(sch).left == ()
     run = td.build(sch.mod)
-    for size in (0, 1, 37):
+    for size in (1, 37):
         data = np.random.default_rng(size).standard_normal((size, 40) if axis == 0 else (40, size)).astype(np.float32)
         found = np.full(40, np.nan, np.float32)
         run(data, found)
         np.testing.assert_allclose(found, np.tanh(data.sum(axis)), atol=1e-5)
+    with pytest.raises(td.InputError, match="reduced over is 0"):
+        run(np.take(data, [], axis), found)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from treadle.arith.analyzer import Analyzer
 from treadle.errors import ScriptError
-from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Var, cast, select
+from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Load, SizeVar, Var, cast, conjunction, product, select
 from treadle.ir.names import NameSupply
-from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, Body, For, Let, PrimFunc, Stmt, Store
+from treadle.ir.stmt import Allocate, Assert, Axis, AxisKind, Block, Body, For, Let, PrimFunc, Stmt, Store
 from treadle.ir.visit import bottom_up, expressions_in, walk
 from treadle.te.tensor import ComputeOp, Reduce, Tensor
 
@@ -23,7 +24,8 @@ def create_prim_func(ops: Sequence[Tensor | Var]) -> PrimFunc:
     buffers: dict[Buffer, Buffer] = {t: Buffer(names.fresh(t.name), t.shape, t.dtype) for t in tensors}
     allocations: list[Stmt] = []
     stages: list[Stmt] = []
-    for op in _in_order(tensors):
+    ops_in_order = _in_order(tensors)
+    for op in ops_in_order:
         for tensor in op.input_tensors:
             if tensor not in buffers:
                 raise ScriptError(f"{op.name} reads the placeholder {tensor.name}: pass it to create_prim_func too")
@@ -33,8 +35,24 @@ def create_prim_func(ops: Sequence[Tensor | Var]) -> PrimFunc:
                 allocations.append(Allocate(buffers[tensor]))
         stages += _stage(op, block_names.fresh(op.name), buffers)
     params = tuple(buffers[param] if isinstance(param, Tensor) else param for param in ops)
-    func = PrimFunc(params, (*allocations, *stages))
+    func = PrimFunc(params, (*allocations, *_refuse_empty_sums(ops_in_order, tensors), *stages))
     return replace(func, params=params + _unbound_variables(func, list(buffers.values())))
+
+
+def _refuse_empty_sums(stages: Sequence[ComputeOp], params: Sequence[Tensor]) -> list[Assert]:
+    """A block's init runs in the first step of its sum, so a symbolic size of 0 would leave a result unwritten."""
+    checks = {}
+    results = [product(tensor.shape) for tensor in params if isinstance(tensor.op, ComputeOp)]
+    for stage in stages:
+        for size in (axis.dom.extent for axis in stage.reduce_axis):
+            if size.vars and size.pure and all(isinstance(var, SizeVar) for var in size.vars):
+                idle = (product(stage.outputs[0].shape) == 0) | conjunction(result == 0 for result in results)
+                counts = [product(stage.outputs[0].shape), *results[: len(results) == 1]]
+                if not Analyzer().assuming(conjunction(count > 0 for count in counts)).prove(size > 0):
+                    checks[size, idle] = Assert(
+                        (size > 0) | idle, "a symbolic size that is reduced over is {0}", (size,)
+                    )
+    return list(checks.values())
 
 
 def _in_order(results: Sequence[Tensor]) -> list[ComputeOp]:

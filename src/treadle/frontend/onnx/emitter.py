@@ -57,11 +57,6 @@ class Emitter:
             if size not in self._sizes_seen:
                 self._sizes_seen.add(size)
                 self.require(size >= 0, "the inputs are too small: a dimension would be {0}", size)
-        if call.op.kind is OpKind.REDUCTION or call.op.name == "matmul":
-            # A block's init runs on the first step of its reduction, so with no step the result would be undefined.
-            for size in call.args[0].shape:
-                if size.vars and size not in set(result.shape):
-                    self.require((size > 0) | (result.type.size == 0), "a symbolic size that is reduced over is 0")
         return result
 
     def materialize(self, value: Value) -> Value:

@@ -1,6 +1,7 @@
 """The public `Schedule`: the primitives, and `check`, which needs the compiler."""
 
 from collections.abc import Mapping
+from numbers import Integral
 
 from treadle.driver.comparison import Comparison, compare
 from treadle.errors import ScheduleError
@@ -27,8 +28,11 @@ class Schedule(schedule.Schedule):
             raise ScheduleError(f"cannot check: there is no PrimFunc named {func_name!r}; there are {kernels}")
         names = [func_name] if func_name else [name for name in kernels if self.mod[name] is not self.original[name]]
         known = {size.name for name in kernels for size in self.original[name].sizes}
-        for name in set(sizes or ()) - known:
-            raise ScheduleError(f"cannot check: there is no size named {name!r}; there are {sorted(known)}")
+        for name, size in (sizes or {}).items():
+            if name not in known:
+                raise ScheduleError(f"cannot check: there is no size named {name!r}; there are {sorted(known)}")
+            if not isinstance(size, Integral) or size < 0:
+                raise ScheduleError(f"cannot check: size {name} must be a whole number, not {size!r}")
         found = []
         for name in names:
             layouts = [(position, mapping) for function, position, mapping in self._layouts if function == name]

@@ -32,7 +32,8 @@ class Difference:
     max_value: float
 
     def __str__(self) -> str:
-        return f"{self.function}: {self.buffer} is off by at most {self.max_error:.3g} in values up to {self.max_value:.3g}"
+        error = f"off by at most {self.max_error:.3g} in values up to {self.max_value:.3g}"
+        return f"{self.function}: {self.buffer} is {error}"
 
 
 @dataclass(frozen=True, repr=False)

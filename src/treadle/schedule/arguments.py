@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
-from treadle import dtype as dt
 from treadle.ir.expr import Buffer, Const
 from treadle.schedule.trace import BlockRV, LoopRV
 from treadle.schedule.tree import Refusal
@@ -19,17 +18,20 @@ _WORDS = {
     LoopRV: "a loop",
     NoneType: "None",
     bool: "True or False",
+    float: "a number",
     int: "an integer",
     str: "a string",
 }
 
 
 def plain(value: Any, depth: int = 3) -> Any:
-    """An argument as a trace keeps it: copied, and with NumPy's and the IR's integers as Python's."""
+    """An argument as a trace keeps it: copied, and with NumPy's and the IR's numbers as Python's."""
     if isinstance(value, list | tuple) and depth:
         return (list if isinstance(value, list) else tuple)(plain(item, depth - 1) for item in value)
     if isinstance(value, Const):
-        return value.value if value.dtype in dt.INTEGERS else value
+        return value.value
+    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+        return float(value)
     return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else value
 
 

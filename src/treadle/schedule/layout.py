@@ -25,8 +25,8 @@ def transform_layout(
     block: Block,
     buffer: Buffer,
     index_map: IndexMap,
-    pad_value: PadValue | None = None,
-    try_all: bool = False,
+    pad_value: PadValue | None,
+    try_all: bool,
 ) -> PrimFunc:
     """With `try_all`, a map that cannot be inverted is tried on every element instead."""
     require_plain_accesses(func, block, buffer)

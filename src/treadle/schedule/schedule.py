@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.analysis.regions import outside_accesses
 from treadle.ir.expr import Buffer
 from treadle.ir.graph import Graph, KernelCall
 from treadle.ir.stmt import Block, LoopKind
@@ -11,7 +10,6 @@ from treadle.ir.visit import blocks_in
 from treadle.schedule import caching, inlining, kinds, layout, loops, placement, prefetching, reduction
 from treadle.schedule.buffers import nth_buffer
 from treadle.schedule.dataflow import scope_footprint
-from treadle.schedule.index_map import IndexMap
 from treadle.schedule.methods.padding import PaddingMethods
 from treadle.schedule.methods.staging import StagingMethods
 from treadle.schedule.methods.storage import StorageMethods
@@ -116,22 +114,34 @@ class Schedule(PaddingMethods, StagingMethods, StorageMethods):
     def cache_read(
         self,
         block: BlockLike,
-        read_buffer_index: int,
+        read_buffer_index: int | str | Buffer,
         storage_scope: str,
         consumer_blocks: Sequence[BlockLike] | None = None,
     ) -> BlockRV:
         """Copies the block's n-th input to a new buffer, which its readers use instead. Returns the copying block."""
         function, found = self._block(block)
         consumers = [self._block(consumer)[1] for consumer in consumer_blocks or ()]
-        func, copy = caching.cache_read(self.mod[function], found, read_buffer_index, storage_scope, consumers)
+        index = self._buffer_number(found, read_buffer_index, write=False)
+        func, copy = caching.cache_read(self.mod[function], found, index, storage_scope, consumers)
         self._commit(function, func)
         return BlockRV(function, copy.identity)
 
     @step
-    def cache_write(self, block: BlockLike, write_buffer_index: int, storage_scope: str) -> BlockRV:
-        """Has the block write its n-th output to a new buffer. Returns the block that copies that back."""
+    def cache_write(
+        self,
+        block: BlockLike,
+        write_buffer_index: int | str | Buffer,
+        storage_scope: str,
+        consumer_blocks: Sequence[BlockLike] | None = None,
+    ) -> BlockRV:
+        """Has the block write its n-th output to a new buffer. Returns the block that copies that back.
+
+        The `consumer_blocks` read the new buffer too, and other consumers the old one.
+        """
         function, found = self._block(block)
-        func, copy = caching.cache_write(self.mod[function], found, write_buffer_index, storage_scope)
+        consumers = [self._block(consumer)[1] for consumer in consumer_blocks or ()]
+        index = self._buffer_number(found, write_buffer_index, write=True)
+        func, copy = caching.cache_write(self.mod[function], found, index, storage_scope, consumers)
         self._commit(function, func)
         return BlockRV(function, copy.identity)
 
@@ -189,31 +199,43 @@ class Schedule(PaddingMethods, StagingMethods, StorageMethods):
 
     @step
     def transform_layout(
-        self, block: BlockLike, buffer: tuple[str, int] | str | Buffer, index_map: Callable[..., Any]
+        self,
+        block: BlockLike,
+        buffer: tuple[str, int] | str | Buffer,
+        index_map: Callable[..., Any],
+        pad_value: int | float | Callable[..., Any] | None = None,
+        *,
+        assume_injective_transform: bool = False,
     ) -> None:
-        """Stores each element of a buffer at `index_map(*indices)`. Gaps in the new shape are never read or written.
+        """Stores each element of a buffer at `index_map(*indices)`. Gaps in the new shape are never read.
 
         `buffer` is ("read", n) or ("write", n), or one of the block's buffers or its name. After `cache_read`, this
         packs weights: a copy that reads only constants runs once, when the model is compiled.
+
+        If the function writes the buffer, it fills the gaps with `pad_value`: a number, or a function of the new
+        indices. Nothing is assumed: `assume_injective_transform` has the map tried on every element instead of proved.
         """
         function, found = self._block(block)
-        which = self._which_buffer(found, buffer)
-        target = nth_buffer(found, which[1], write=which[0] == "write")
-        if target in self.mod[function].buffers and self._is_called(function):
+        func, (write, index) = self.mod[function], self._buffer_use(found, buffer)
+        target = nth_buffer(found, index, write)
+        if target in func.buffers and self._is_called(function):
             advice = "Use cache_read or cache_write first, and change the layout of the copy."
             raise Refusal(
                 f"{target.name} is a parameter, and the graph that calls {function} fixes its layout", found, advice
             )
-        mapping = IndexMap.of(index_map, len(target.shape), found)
-        self._recorded_as = {id(buffer): which, id(index_map): mapping}
-        self._commit(function, layout.transform_layout(self.mod[function], found, target, mapping))
+        mapping = self._index_map(function, found, index_map, len(target.shape))
+        padding = self._pad_value(function, found, pad_value, target.dtype, len(mapping.indices))
+        self._commit(
+            function, layout.transform_layout(func, found, target, mapping, padding, assume_injective_transform)
+        )
+        if target in func.buffers:
+            self._layouts += ((function, func.params.index(target), mapping),)
 
     @step
     def transform_block_layout(self, block: BlockLike, index_map: Callable[..., Any]) -> None:
         """Gives a block the axes `index_map(*axes)`, one to one with its old ones, and a new loop for each."""
         function, found = self._block(block)
-        mapping = IndexMap.of(index_map, len(found.axes), found)
-        self._recorded_as = {id(index_map): mapping}
+        mapping = self._index_map(function, found, index_map, len(found.axes))
         self._commit(function, layout.transform_block_layout(self.mod[function], found, mapping))
 
     @step
@@ -256,12 +278,3 @@ class Schedule(PaddingMethods, StagingMethods, StorageMethods):
                 if write.is_write and not read.is_write and write.position < read.position and owner is not found:
                     identities[owner.identity] = other.position
         return [BlockRV(function, identity) for identity in sorted(identities, key=identities.__getitem__)]
-
-    def _which_buffer(self, block: Block, buffer: tuple[str, int] | str | Buffer) -> tuple[str, int]:
-        if not isinstance(buffer, str | Buffer) and buffer[0] in ("read", "write"):
-            return buffer[0], buffer[1]
-        for kind in ("read", "write"):
-            for index, candidate in enumerate(outside_accesses(block, write=kind == "write")):
-                if candidate is buffer or candidate.name == buffer:
-                    return kind, index
-        raise Refusal(f'block "{block.name}" has no such buffer', block, 'Give ("read", n), ("write", n) or a name.')

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,11 @@ def _handles(value: Any) -> list[Handle]:
     return [value] if isinstance(value, Handle) else []
 
 
+def _is_not_finite(value: Any) -> bool:
+    """Neither Python nor JSON has a literal for such a float."""
+    return isinstance(value, float) and not math.isfinite(value)
+
+
 def _map(value: Any, leaf: Any) -> Any:
     return type(value)(_map(item, leaf) for item in value) if isinstance(value, list | tuple) else leaf(value)
 
@@ -80,6 +86,8 @@ class Trace:
                 return f"({', '.join(map(text, value))}{',' * (len(value) == 1)})"
             if isinstance(value, str) and value.isascii():
                 return json.dumps(value)
+            if _is_not_finite(value):
+                return f'float("{value}")'
             return names[value] if isinstance(value, Handle) else repr(value)
 
         lines = []
@@ -120,6 +128,8 @@ class Trace:
                 return list(map(encode, value))
             if isinstance(value, Handle):
                 return {"handle": names[value]}
+            if _is_not_finite(value):
+                return {"float": str(value)}
             return value.as_json() if isinstance(value, IndexMap) else value
 
         steps = [
@@ -155,10 +165,12 @@ def _read_step(handles: dict[str, Handle], name: str, args: Any, kwargs: Any, re
     def read(value: Any, depth: int) -> Any:
         if isinstance(value, list) and depth < _DEEPEST:
             return [read(item, depth + 1) for item in value]
+        if isinstance(value, dict) and "float" in value:
+            return float(value["float"])
         if isinstance(value, dict):
             return handles[value["handle"]] if "handle" in value else IndexMap.from_json(**value)
-        if value is not None and not isinstance(value, int | str):
-            raise ValueError("an argument is not an integer or a string, or is nested too deeply")
+        if value is not None and not isinstance(value, int | float | str):
+            raise ValueError("an argument is not a number or a string, or is nested too deeply")
         return value
 
     arguments, keywords = tuple(read(_require_list(args), 0)), {key: read(value, 1) for key, value in kwargs.items()}

@@ -1,11 +1,15 @@
 """Reading the buffers and index maps that steps are given, and recording them in a form that replays."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from treadle import dtype as dt
 from treadle.analysis.regions import outside_accesses
-from treadle.ir.expr import Buffer
+from treadle.ir.expr import Buffer, Const, Var
 from treadle.ir.stmt import Block
+from treadle.schedule.arguments import plain
+from treadle.schedule.gaps import PadValue
 from treadle.schedule.index_map import IndexMap
 from treadle.schedule.state import ScheduleState
 from treadle.schedule.tree import Refusal
@@ -43,6 +47,24 @@ class Operands(ScheduleState):
     def _index_map(self, function: str, block: Block, index_map: Callable[..., Any], rank: int) -> IndexMap:
         mapping = self._recorded_as[id(index_map)] = IndexMap.of(index_map, rank, block, self.mod[function].sizes)
         return mapping
+
+    def _pad_value(self, function: str, block: Block, given: Any, dtype: str, rank: int) -> PadValue | None:
+        """A number, or a function of `rank` indices that gives a number or an index."""
+        value = given
+        if callable(given):
+            with suppress(Exception):  # tracing it as an index map will report what is wrong
+                value = self._recorded_as[id(given)] = plain(given(*(Var("index") for _ in range(rank))))
+            if not isinstance(value, int | float):
+                mapping = self._index_map(function, block, given, rank)
+                if len(mapping.indices) != 1:
+                    raise Refusal(f"pad_value gives {len(mapping.indices)} values", block, "Return one.")
+                return lambda *indices: mapping(*indices)[0]
+        if value is None:
+            return None
+        whole = isinstance(value, int) or value.is_integer()
+        if dtype not in dt.FLOATS and not (whole and dt.limits(dtype)[0] <= value <= dt.limits(dtype)[1]):
+            raise Refusal(f"{dtype} cannot hold the pad_value {value}", block, "Give a whole number in its range.")
+        return lambda *_: Const(value, dtype)
 
 
 def _number_of(block: Block, buffer: str | Buffer, write: bool) -> int | None:

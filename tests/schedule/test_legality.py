@@ -2,34 +2,12 @@
 
 import numpy as np
 import pytest
-from schedule_programs import PROGRAMS, assert_same_answers, matmul, program
+from schedule_programs import assert_same_answers, matmul
+from schedule_steps import check, refused, start, two_stages
 
 import treadle as td
 
 SUM = "A[128] S[1]", "", "block S(k: 128) R: init S[0] = 0; S[0] += A[vk]"
-
-
-def start(*source):
-    return td.Schedule(program(*PROGRAMS.get(source[0], source)), debug_mask="all")
-
-
-def check(sch):
-    assert_same_answers(sch.original["main"], sch.mod["main"])
-
-
-def refused(sch, reason, primitive, *args, **kwargs):
-    """Returns the message, having checked that it is complete and that the schedule is as it was."""
-    mod, trace = sch.mod, str(sch.trace)
-    with pytest.raises(td.ScheduleError, match=reason) as caught:
-        getattr(sch, primitive)(*args, **kwargs)
-    assert sch.mod is mod and str(sch.trace) == trace
-    first, *_, advice = str(caught.value).splitlines()
-    assert first.startswith(f"cannot {primitive}") and advice[0].isupper()
-    return str(caught.value)
-
-
-def two_stages(consumer, producer="block B(i: 6) S: B[vi] = A[vi] + 1"):
-    return start("A[6] D[6]", "B[6]", f"{producer}\n{consumer}")
 
 
 @pytest.mark.parametrize("primitive", ["parallel", "vectorize"])

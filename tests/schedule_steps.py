@@ -1,5 +1,7 @@
 """Starting a schedule in a test, and checking that a step keeps the answer or is refused."""
 
+import json
+
 import pytest
 from schedule_programs import PROGRAMS, assert_same_answers, program
 
@@ -27,3 +29,11 @@ def refused(sch, reason, primitive, *args, **kwargs):
 
 def two_stages(consumer, producer="block B(i: 6) S: B[vi] = A[vi] + 1"):
     return start("A[6] D[6]", "B[6]", f"{producer}\n{consumer}")
+
+
+def replayed(sch):
+    """Returns the scheduled function, having checked that its script and its stored trace both give it again."""
+    func, again = sch.mod["main"], td.Schedule(sch.original)
+    td.Trace.from_json(json.loads(json.dumps(sch.trace.as_json()))).apply_to_schedule(again)
+    assert td.structural_equal(again.mod["main"], func) and td.structural_equal(td.parse(func.script()), func)
+    return func

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from treadle.lowering.pipeline import lower
     from treadle.passes.pipeline import get_pipeline
     from treadle.passes.recording import record_passes
+    from treadle.schedule.intrinsics import TensorIntrin
     from treadle.schedule.trace import Trace
     from treadle.script.block_builder import BlockBuilder
     from treadle.script.parser import parse
@@ -37,6 +38,7 @@ _HOMES = {
     "PrimFunc": "ir.stmt",
     "Schedule": "driver.checking",
     "Target": "target",
+    "TensorIntrin": "schedule.intrinsics",
     "Trace": "schedule.trace",
     "build": "driver",
     "compile": "driver",
@@ -53,8 +55,9 @@ _PACKAGES = ("ops", "schedules", "script", "te")
 
 __all__ = [
     "BlockBuilder", "InputError", "Model", "ModelError", "Module", "PrimFunc", "Schedule", "ScheduleError",
-    "ScriptError", "Target", "TargetError", "Trace", "TreadleError", "UnsupportedError", "build", "compile",
-    "from_onnx", "get_pipeline", "interpret", "lower", "parse", "record_passes", "structural_equal", "verify",
+    "ScriptError", "Target", "TargetError", "TensorIntrin", "Trace", "TreadleError", "UnsupportedError", "build",
+    "compile", "from_onnx", "get_pipeline", "interpret", "lower", "parse", "record_passes", "structural_equal",
+    "verify",
 ]  # fmt: skip
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from treadle.ir.expr import Buffer, Element, Expr, Load, Var
 from treadle.ir.stmt import Allocate, Assert, Block, Body, For, If, Let, PrimFunc, Stmt, Store, While
-from treadle.ir.visit import bodies, own_expressions, subexpressions
+from treadle.ir.visit import bodies, own_expressions, subexpressions, walk
 
 Name = Var | Buffer
 
@@ -21,7 +21,7 @@ def _faults_in(body: Body, outer: set[Name], defined: set[Name]) -> Iterator[tup
         names = _definitions(stmt)
         faults = [f"{name.name} is defined twice" for name in names if name in defined]
         defined.update(names)
-        inner = visible.union(names)
+        inner = visible.union(names, _in_layouts(stmt))
         faults += _type_faults(stmt)
         if isinstance(stmt, Block):  # its bindings do not see its axes, but its domain and its regions do
             regions = (*(match.source for match in stmt.matches), *(stmt.declared_reads or ()))
@@ -48,6 +48,18 @@ def _definitions(stmt: Stmt) -> list[Name]:
         case Block():
             return [*(axis.var for axis in stmt.axes), *(match.buffer for match in stmt.matches)]
     return []
+
+
+def _in_layouts(stmt: Stmt) -> list[Var]:
+    views = (match.buffer for match in stmt.matches) if isinstance(stmt, Block) else ()
+    return [size for view in views for size in (*(view.strides or ()), view.elem_offset) if isinstance(size, Var)]
+
+
+def layout_variables(func: PrimFunc) -> set[Var]:
+    """The variables that views define: each is a stride or an offset, and takes its value from the viewed buffer."""
+    stmts = list(walk(func.body))
+    defined = {*func.params, *func.implicit_sizes, *(name for stmt in stmts for name in _definitions(stmt))}
+    return {var for stmt in stmts for var in _in_layouts(stmt) if var not in defined}
 
 
 def _uses(stmt: Stmt) -> list[Expr]:

@@ -22,6 +22,10 @@ SCHEDULED = "scheduled_blocks"
 STRIDE_ALIGNMENT = "buffer_dim_align"
 """The block annotation that lists (output, axis, factor, offset): that stride is `offset` modulo `factor`."""
 
+VIEW_EFFECTS = "view_effects"
+"""The block annotation that says what foreign code does with each of its views: "r" only reads, "w" writes all of
+it and ignores what was there, and "rw" may do anything. It comes from an intrinsic's description, and is trusted."""
+
 
 class Printable:
     """Something that prints as script."""

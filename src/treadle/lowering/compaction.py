@@ -9,6 +9,7 @@ from typing import NamedTuple
 from treadle.analysis.accesses import Footprint, footprint
 from treadle.analysis.coverage import private_depth
 from treadle.analysis.regions import swept_spans
+from treadle.analysis.views import contradicted_stride, exposed_views
 from treadle.arith.analyzer import Analyzer
 from treadle.arith.spans import Span
 from treadle.ir.expr import ZERO, Address, Buffer, Expr, Var
@@ -29,11 +30,15 @@ def plan_compaction(func: PrimFunc) -> dict[Buffer, Compaction]:
     found = footprint(func)
     addressed = {expr.buffer for expr in expressions_in(func.body) if isinstance(expr, Address)}
     alignments = requested_alignments(func.body)
-    return {
+    plan = {
         buffer: _plan(found, buffer, depth, buffer in addressed, alignments.get(buffer))
         for buffer, depth in _allocations(func.body, 0)
         if buffer in found.by_buffer
     }
+    for view, buffer in exposed_views(func):  # foreign code that is not told the strides assumes the old ones
+        if buffer in plan and (not view.strides or contradicted_stride(func, view, plan[buffer].buffer)):
+            plan[buffer] = Compaction(buffer, (ZERO,) * len(buffer.shape), plan[buffer].owner)
+    return plan
 
 
 def _allocations(body: Body, depth: int) -> Iterator[tuple[Buffer, int]]:
@@ -51,7 +56,8 @@ def _plan(found: Footprint, buffer: Buffer, own_depth: int, addressed: bool, ali
     while depth > own_depth and loops[depth - 1] not in found.loop_sites:  # a `while`
         depth -= 1
     owner = loops[depth - 1] if depth > own_depth else None
-    if buffer.strides or any(access.is_foreign for access in accesses) or (addressed and depth == 0 and not alignment):
+    escapes = addressed and any(access.is_foreign for access in accesses)
+    if buffer.strides or escapes or (addressed and depth == 0 and not alignment):
         return Compaction(buffer, (ZERO,) * len(buffer.shape), owner)
     analyzer = accesses[0].site.outer(depth).analyzer
     boxes = [_smaller(analyzer, span, size, loops) for span, size in zip(swept_spans(accesses, depth), buffer.shape)]

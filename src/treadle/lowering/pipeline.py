@@ -12,6 +12,7 @@ from treadle.lowering.data import mark_data
 from treadle.lowering.half import widen_half_precision
 from treadle.lowering.promotion import promote_accumulators
 from treadle.lowering.versioning import version_loops
+from treadle.lowering.views import bind_views
 from treadle.lowering.workspace import place_buffers
 
 
@@ -21,7 +22,7 @@ def lower(func: PrimFunc) -> PrimFunc:
     Its attribute "workspace" is how many bytes of scratch memory a call needs.
     """
     plan = plan_compaction(func)  # on the very blocks that were verified, so that it finds the same proofs
-    body = remove_blocks(func.body)
+    body = remove_blocks(bind_views(func, plan))
     body = mark_data(body, func)
     analyzer = Analyzer()
     body = check_bounds(body, analyzer)  # before compaction, which trusts the indices and forgets the shapes

@@ -28,6 +28,8 @@ def plain(value: Any, depth: int = 3) -> Any:
     """An argument as a trace keeps it: copied, and with NumPy's and the IR's numbers as Python's."""
     if isinstance(value, list | tuple) and depth:
         return (list if isinstance(value, list) else tuple)(plain(item, depth - 1) for item in value)
+    if isinstance(value, dict) and depth:
+        return {key: plain(item, depth - 1) for key, item in value.items()}
     if isinstance(value, Const):
         return value.value
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
@@ -41,6 +43,9 @@ class Parameters:
     def __init__(self, method: Callable[..., Any]) -> None:
         self._signature = inspect.Signature(list(inspect.signature(method).parameters.values())[1:])
         self._usage = f"Its parameters are: {', '.join(self._signature.parameters)}."
+
+    def __len__(self) -> int:
+        return len(self._signature.parameters)
 
     def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         try:
@@ -58,6 +63,8 @@ class Parameters:
 def _fits(value: Any, annotation: Any) -> bool:
     if annotation in (int, bool):
         return type(value) is annotation or (annotation is bool and type(value) is int)
+    if annotation is float:
+        return type(value) in (int, float)
     if type(annotation) is type:
         return isinstance(value, annotation)
     origin, parts = get_origin(annotation), get_args(annotation)

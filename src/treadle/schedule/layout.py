@@ -104,6 +104,18 @@ def transform_block_layout(func: PrimFunc, block: Block, index_map: IndexMap) ->
     return replaced(func, {(loops[0] if loops else block): nest(new_loops, (new,))})
 
 
+def reorder_axes(func: PrimFunc, block: Block, order: Sequence[int]) -> PrimFunc:
+    if sorted(order) != list(range(len(block.axes))):
+        reason = f'{list(order)} is not an order of the {len(block.axes)} axes of block "{block.name}"'
+        raise Refusal(reason, block, "Give each position once, counting from 0.")
+    axes = tuple(block.axes[position] for position in order)
+    for index, axis in enumerate(axes):
+        for later in axes[index:]:
+            if later.var in axis.start.vars | axis.extent.vars:
+                raise Refusal(f"the domain of {axis.var.name} uses {later.var.name}", block, "Keep those two in order.")
+    return replaced(func, {block: (replace(block, axes=axes),)})
+
+
 def _require_free_order(block: Block) -> None:
     own = {axis.var for axis in block.axes}
     if any(axis.start is not ZERO or axis.extent.vars & own for axis in block.axes):

@@ -9,11 +9,11 @@ from treadle.analysis.accesses import footprint
 from treadle.analysis.dependence import Dependence, dependences
 from treadle.analysis.structure import accumulation
 from treadle.arith.analyzer import prove, simplify
-from treadle.ir.expr import ZERO, Expr, Var, as_index, ceildiv, maximum, product, select
+from treadle.ir.expr import ONE, ZERO, Expr, Var, as_index, ceildiv, maximum, product, select
 from treadle.ir.stmt import Block, Body, For, If, LoopKind, PrimFunc, Stmt
 from treadle.ir.visit import substitute_body, updated
 from treadle.schedule.sums import require_init_first
-from treadle.schedule.tree import Refusal, nest, path_to, replaced
+from treadle.schedule.tree import Refusal, find, nest, path_to, replaced
 
 
 def split(func: PrimFunc, loop: For, factors: Sequence[int | None]) -> tuple[PrimFunc, list[Var]]:
@@ -76,6 +76,32 @@ def reorder(func: PrimFunc, ordered: Sequence[For]) -> PrimFunc:
         _require_independent_range(loop, new[index + 1 :])
     _require_same_results(func, old, [old.index(loop) for loop in new])
     return replaced(func, {old[0]: nest(new, old[-1].body)})
+
+
+def tile(func: PrimFunc, loops: Sequence[For], factors: Sequence[int]) -> tuple[PrimFunc, list[Var]]:
+    if len(factors) != len(loops) or len(set(loops)) != len(loops):
+        raise Refusal("it takes different loops, and as many factors", loops[0], "Give for example [i, j], [8, 16].")
+    _chain(func, loops)
+    pairs = []
+    for loop, factor in zip(loops, factors):
+        func, pair = split(func, _loop_of(func, loop.var), [None, factor])
+        pairs.append(pair)
+    order = [var for level in zip(*pairs) for var in level]
+    try:
+        return reorder(func, [_loop_of(func, var) for var in order]), order
+    except Refusal as refusal:  # it points at a loop that the user never had
+        raise Refusal(refusal.reason, loops[0], refusal.advice) from None
+
+
+def _loop_of(func: PrimFunc, var: Var) -> For:
+    path = find(func, var)
+    assert path is not None and isinstance(path[-1], For)
+    return path[-1]
+
+
+def add_unit_loop(func: PrimFunc, stmt: Stmt) -> tuple[PrimFunc, Var]:
+    loop = For(Var("u"), ONE, (stmt,))
+    return replaced(func, {stmt: (loop,)}), loop.var
 
 
 def _require_same_results(func: PrimFunc, loops: Sequence[For], order: Sequence[int]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
+from random import Random
 from typing import Any, ParamSpec, Self, TypeVar
 
 from treadle.analysis.naming import naming_faults
@@ -15,7 +16,18 @@ from treadle.ir.printer import print_script
 from treadle.ir.stmt import SCHEDULED, Allocate, Block, For, Let, PrimFunc, Stmt
 from treadle.schedule.arguments import Parameters, plain
 from treadle.schedule.buffers import leading_allocations, without_false_declarations
-from treadle.schedule.trace import BlockRV, LoopRV, Step, Trace
+from treadle.schedule.trace import (
+    AT_ROOT,
+    INLINED,
+    BlockLike,
+    BlockRV,
+    ExprRV,
+    Handle,
+    LoopRV,
+    Step,
+    Trace,
+    map_handles,
+)
 from treadle.schedule.tree import Refusal, find, identity, paths_in, statements
 
 Arguments = ParamSpec("Arguments")
@@ -28,15 +40,18 @@ def step(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @functools.wraps(method)
     def run(self: ScheduleState, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = plain(args), {key: plain(value) for key, value in kwargs.items()}
-        self._step, self._recorded_as = name, {}
+        given, named = plain(args), plain(kwargs)
+        self._step, self._recorded_as, self._decision = name, {}, None
         try:
+            args, kwargs = map_handles(given, self._resolved), map_handles(named, self._resolved)
             parameters.check(args, kwargs)
             result = method(self, *args, **kwargs)  # type: ignore[arg-type]
         except Refusal as refusal:
-            raise ScheduleError(self._explain(refusal, (*args, *kwargs.values()))) from None
-        args = tuple(self._recorded_as.get(id(value), value) for value in args)
-        kwargs = {key: self._recorded_as.get(id(value), value) for key, value in kwargs.items()}
+            raise ScheduleError(self._explain(refusal, (*given, *named.values()))) from None
+        args = tuple(self._recorded_as.get(id(value), kept) for value, kept in zip(args, given))
+        kwargs = {key: self._recorded_as.get(id(value), named[key]) for key, value in kwargs.items()}
+        if self._decision is not None:  # which is always the last parameter
+            args, kwargs = args[: len(parameters) - 1], {**kwargs, "decision": self._decision}
         self._steps.append(Step(name, args, kwargs, plain(result)))
         self._handles.update(result if isinstance(result, list) else [result])
         return result
@@ -46,7 +61,7 @@ def step(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 class ScheduleState:
-    def __init__(self, mod: Module | PrimFunc, *, debug_mask: str | int = "none") -> None:
+    def __init__(self, mod: Module | PrimFunc, *, seed: int | None = None, debug_mask: str | int = "none") -> None:
         """Starts from a module, or from a function, which becomes "main". `debug_mask="all"` verifies every step."""
         if not isinstance(mod, Module | PrimFunc):
             raise ScheduleError(f"a Schedule starts from a Module or a PrimFunc, not a {type(mod).__name__}")
@@ -60,6 +75,8 @@ class ScheduleState:
         self._removed_by: dict[object, str] = {}
         self._step = ""
         self._recorded_as: dict[int, Any] = {}  # what the trace keeps in place of this step's arguments, by their ids
+        self._decision: object = None
+        self.seed(seed)
 
     @property
     def mod(self) -> Module:
@@ -77,19 +94,31 @@ class ScheduleState:
     def show(self) -> None:
         self._mod.show()
 
+    def seed(self, seed: int | None) -> None:
+        """Makes the sampling steps repeatable. None or -1 takes a seed from the system."""
+        seed = plain(seed)
+        if seed is not None and not isinstance(seed, int):
+            raise ScheduleError(f"cannot seed: expected an integer or None, not {type(seed).__name__}")
+        self._random = Random(None if seed == -1 else seed)
+
+    def fork_seed(self) -> int:
+        """A seed for another schedule, drawn from this one's random numbers."""
+        return self._random.getrandbits(31) + 1
+
     def copy(self) -> Self:
         """An independent schedule, in which the handles made so far work too."""
         other = copy.copy(self)
         other._verified, other._steps = set(self._verified), list(self._steps)
         other._handles, other._removed_by = set(self._handles), dict(self._removed_by)
+        other.seed(self.fork_seed())
         return other
 
-    def get(self, handle: BlockRV | LoopRV) -> Any:
-        """The block or the loop that a handle stands for now."""
-        if not isinstance(handle, BlockRV | LoopRV | str):
+    def get(self, handle: Handle | str) -> Any:
+        """The block, the loop or the sampled number that a handle stands for now."""
+        if not isinstance(handle, Handle | str):
             raise ScheduleError(f"cannot get: expected a block or a loop, not {type(handle).__name__}")
         try:
-            return self._loop(handle) if isinstance(handle, LoopRV) else self._block(handle)[1]
+            return self._resolved(handle) if isinstance(handle, ExprRV) else self._block_or_loop(handle)[1]
         except Refusal as refusal:
             raise ScheduleError(f"cannot get: {refusal.reason}.\n{refusal.advice}") from None
 
@@ -118,9 +147,15 @@ class ScheduleState:
             raise Refusal(f'{function} has {len(found) or "no"} blocks named "{name}"', advice=advice)
         return found[0]
 
-    def _require_own(self, handle: BlockRV | LoopRV) -> None:
+    def _require_own(self, handle: Handle) -> None:
         if handle not in self._handles:
             raise Refusal("the handle belongs to another schedule", advice="Use get_block and get_loops on this one.")
+
+    def _resolved(self, handle: Handle) -> Any:
+        if not isinstance(handle, ExprRV):
+            return handle
+        self._require_own(handle)
+        return handle.value
 
     def _is_root(self, handle: BlockRV | str) -> bool:
         return isinstance(handle, BlockRV) and handle.identity is None and handle in self._handles
@@ -139,6 +174,8 @@ class ScheduleState:
 
     def _loop(self, handle: LoopRV, function: str | None = None) -> For:
         self._require_own(handle)
+        if handle.var is AT_ROOT or handle.var is INLINED:
+            raise Refusal("the sampled location is not a loop", advice="Give it to compute_at.")
         if function not in (None, handle.function):
             reason = f"loop {handle.var.name} is in {handle.function}, not in {function}"
             raise Refusal(reason, advice="Give blocks and loops of one function.")
@@ -147,6 +184,17 @@ class ScheduleState:
             reason = f"loop {handle.var.name} no longer exists: {self._removed_by[handle.var]} replaced it"
             raise Refusal(reason, advice="Use the loops that it returned, or call get_loops again.")
         return loop
+
+    def _block_or_loop(self, handle: BlockLike | LoopRV) -> tuple[str, Block | For]:
+        return (handle.function, self._loop(handle)) if isinstance(handle, LoopRV) else self._block(handle)
+
+    def _statement(self, handle: BlockLike | LoopRV) -> tuple[str, Block | For | None]:
+        """Also takes the root block, for which it gives None."""
+        if isinstance(handle, BlockRV) and self._is_root(handle):
+            return handle.function, None
+        if handle == "root" and all(block.name != handle for block in self._blocks(self._name())):
+            return self._name(), None
+        return self._block_or_loop(handle)
 
     def _commit(self, function: str, new: PrimFunc, *, mark: bool = True, moves_work: bool = True) -> None:
         """Takes the result of a primitive, after the checks that all of them share."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,20 @@ class LoopRV:
     var: Var
 
 
-Handle = BlockRV | LoopRV
+@dataclass(frozen=True, eq=False)
+class ExprRV:
+    """A handle to a sampled number, which steps take in place of one."""
+
+    value: int | None
+
+
+Handle = BlockRV | LoopRV | ExprRV
+BlockLike = BlockRV | str
+
+AT_ROOT, INLINED = Var("root"), Var("inline")
+"""What a sampled location has in place of a loop's variable, if its block is to stay where it is or be inlined."""
+
+_LETTERS = {BlockRV: "b", LoopRV: "l", ExprRV: "v"}
 
 
 @dataclass(frozen=True)
@@ -57,8 +70,12 @@ def _is_not_finite(value: Any) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
-def _map(value: Any, leaf: Any) -> Any:
-    return type(value)(_map(item, leaf) for item in value) if isinstance(value, list | tuple) else leaf(value)
+def map_handles(value: Any, rewrite: Callable[[Handle], Any], depth: int = _DEEPEST) -> Any:
+    if isinstance(value, list | tuple) and depth:
+        return (list if isinstance(value, list) else tuple)(map_handles(item, rewrite, depth - 1) for item in value)
+    if isinstance(value, dict) and depth:
+        return {key: map_handles(item, rewrite, depth - 1) for key, item in value.items()}
+    return rewrite(value) if isinstance(value, Handle) else value
 
 
 class Trace:
@@ -73,7 +90,7 @@ class Trace:
 
     def _names(self) -> dict[Handle, str]:
         made = [handle for step in self.steps for handle in _handles(step.result)]
-        return {handle: f"{'b' if isinstance(handle, BlockRV) else 'l'}{number}" for number, handle in enumerate(made)}
+        return {handle: f"{_LETTERS[type(handle)]}{number}" for number, handle in enumerate(made)}
 
     def __str__(self) -> str:
         """Python that defines `apply_trace(sch)`."""
@@ -84,6 +101,8 @@ class Trace:
                 return f"[{', '.join(map(text, value))}]"
             if isinstance(value, tuple):
                 return f"({', '.join(map(text, value))}{',' * (len(value) == 1)})"
+            if isinstance(value, dict):
+                return "{" + ", ".join(f"{text(key)}: {text(item)}" for key, item in value.items()) + "}"
             if isinstance(value, str) and value.isascii():
                 return json.dumps(value)
             if _is_not_finite(value):
@@ -106,13 +125,9 @@ class Trace:
     def apply_to_schedule(self, sch: Any) -> None:
         """Takes the same steps on another schedule. If one is refused, those before it remain."""
         handles: dict[Handle, Handle] = {}
-
-        def current(value: Any) -> Any:
-            return handles[value] if isinstance(value, Handle) else value
-
         for step in self.steps:
-            kwargs = {key: _map(value, current) for key, value in step.kwargs.items()}
-            made = _handles(getattr(sch, step.name)(*_map(step.args, current), **kwargs))
+            args, kwargs = (map_handles(part, handles.__getitem__) for part in (step.args, step.kwargs))
+            made = _handles(getattr(sch, step.name)(*args, **kwargs))
             if len(made) != len(expected := _handles(step.result)):
                 raise ScheduleError(
                     f"the trace does not fit: {step.name} gave {len(made)} handles, not {len(expected)}"
@@ -126,6 +141,8 @@ class Trace:
         def encode(value: Any) -> Any:
             if isinstance(value, list | tuple):
                 return list(map(encode, value))
+            if isinstance(value, dict):
+                return {"dict": {key: encode(item) for key, item in value.items()}}
             if isinstance(value, Handle):
                 return {"handle": names[value]}
             if _is_not_finite(value):
@@ -167,6 +184,8 @@ def _read_step(handles: dict[str, Handle], name: str, args: Any, kwargs: Any, re
             return [read(item, depth + 1) for item in value]
         if isinstance(value, dict) and "float" in value:
             return float(value["float"])
+        if isinstance(value, dict) and "dict" in value and depth < _DEEPEST:
+            return {key: read(item, depth + 1) for key, item in value["dict"].items()}
         if isinstance(value, dict):
             return handles[value["handle"]] if "handle" in value else IndexMap.from_json(**value)
         if value is not None and not isinstance(value, int | float | str):
@@ -176,5 +195,6 @@ def _read_step(handles: dict[str, Handle], name: str, args: Any, kwargs: Any, re
     arguments, keywords = tuple(read(_require_list(args), 0)), {key: read(value, 1) for key, value in kwargs.items()}
     for made in result if isinstance(result, list) else [] if result is None else [result]:
         label = made["handle"]
-        handles[label] = BlockRV("", None) if label.startswith("b") else LoopRV("", Var(label))
+        kinds: dict[str, Handle] = {"b": BlockRV("", None), "l": LoopRV("", Var(label)), "v": ExprRV(None)}
+        handles[label] = kinds[label[0]]
     return Step(name, arguments, keywords, read(result, 0))

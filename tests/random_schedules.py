@@ -20,6 +20,8 @@ _WEIGHTS = {
     "split": 5, "fuse": 2, "reorder": 4, "parallel": 1, "vectorize": 1, "unroll": 0.5, "cache_read": 2,
     "cache_write": 2, "compute_at": 7, "reverse_compute_at": 7, "compute_inline": 1.5, "reverse_compute_inline": 4,
     "decompose_reduction": 3, "rfactor": 4, "transform_layout": 1, "transform_block_layout": 2, "prefetch": 1,
+    "set_scope": 0.3, "storage_align": 0.7, "cache_inplace": 1, "reindex": 1.5, "reindex_cache_read": 1.5,
+    "reindex_cache_write": 1.5, "decompose_padding": 3, "pad_einsum": 2, "rolling_buffer": 5, "unsafe_set_dtype": 0.5,
 }  # fmt: skip
 PRIMITIVES = tuple(_WEIGHTS)
 
@@ -34,6 +36,12 @@ def _index_map(random, rank):
         lambda *x: [*x[:axis], x[axis] + x[0], *x[axis + 1 :]],
     ]
     return random.choice(maps)
+
+
+def _shares_a_loop(sch, block):
+    """Whether a block is in the same nest as one of its consumers."""
+    outermost = [[loop.var for loop in sch.get_loops(each)[:1]] for each in (block, *sch.get_consumers(block))]
+    return outermost[0] in outermost[1:]
 
 
 def _arguments(random, sch, name):
@@ -57,7 +65,27 @@ def _arguments(random, sch, name):
         case "cache_read":
             return block, random.choice([0, 0, 1]), "local", random.choice([None, [block]])
         case "cache_write":
-            return block, random.choice([0, 0, 0, 1]), "local"
+            return block, random.choice([0, 0, 0, 1]), "local", sch.get_consumers(block)[: random.choice([0, 0, 1, 2])]
+        case "set_scope" | "cache_inplace":
+            return block, random.choice([0, 0, 1]), "shared"
+        case "unsafe_set_dtype":  # a wider one, which keeps the answer
+            return block, 0, "int64"
+        case "storage_align":
+            return block, 0, random.choice([0, 0, 1, -1]), random.choice([2, 4, 7]), random.randrange(4)
+        case "reindex":
+            return block, (random.choice(["read", "write"]), random.choice([0, 0, 1]))
+        case "reindex_cache_read" | "reindex_cache_write":
+            rank = len(sch.get(block).axes)
+            kept = sorted(random.sample(range(rank), random.choice([rank, rank, max(rank - 1, 0)])))
+            index_map = _index_map(random, len(kept))
+            return block, random.choice([0, 0, 1]), "local", lambda *x: index_map(*(x[n] for n in kept))
+        case "decompose_padding":
+            block = random.choice([name for name in names if "if_then_else" in sch.get(name).script()])
+            return block, random.choice(sch.get_loops(block))
+        case "pad_einsum":
+            return block, [random.choice([1, 2, 4]) for _ in sch.get(block).axes]
+        case "rolling_buffer":
+            return random.choice([name for name in names if _shares_a_loop(sch, name)]), 0
         case "compute_at" | "reverse_compute_at":
             near = sch.get_consumers(block) if name == "compute_at" else sch.get_producers(block)
             other = random.choice(near if random.random() < 0.9 else names)
@@ -69,7 +97,7 @@ def _arguments(random, sch, name):
         case "transform_layout":  # not of a parameter, so that the same arrays fit
             buffer = random.choice(list(outside_accesses(sch.get(block), random.random() < 0.5)))
             buffer = random.choice([buffer] * (buffer not in sch.mod["main"].buffers))
-            return block, buffer, _index_map(random, len(buffer.shape))
+            return block, buffer, _index_map(random, len(buffer.shape)), random.choice([None, None, 3])
         case "transform_block_layout":
             return block, _index_map(random, len(sch.get(block).axes))
         case "prefetch":

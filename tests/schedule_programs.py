@@ -338,6 +338,34 @@ PROGRAMS = {
         block D(i, k: 5, 6) SR: T.reads(D[vi], B[vi, vk]); T.writes(D[vi]); init D[vi] = 0; D[vi] += B[vi, vk]
         """,
     ),
+    "sliding": (
+        "A[9, 6] D[5, 5]",
+        "P[9, 6] B[7, 6]",
+        """
+        for t, u in T.grid(3, 2):
+            for i, j in T.grid(6, 4):
+                with T.block("P"):
+                    vi = T.axis.spatial(9, t * 2 + i)
+                    vj = T.axis.spatial(6, u * 3 + j)
+                    T.where(t * 2 + i < 9 and u * 3 + j < 6)
+                    P[vi, vj] = T.if_then_else(vi < 1 or vj >= 5, 2, A[vi - 1, vj])
+            for i, j, k in T.grid(4, 4, 3):
+                with T.block("B"):
+                    vi = T.axis.spatial(7, t * 2 + i)
+                    vj = T.axis.spatial(6, u * 3 + j)
+                    vk = T.axis.reduce(3, k)
+                    T.where(t * 2 + i < 7 and u * 3 + j < 6)
+                    with T.init():
+                        B[vi, vj] = vi
+                    B[vi, vj] += P[vi + vk, vj]
+            for i, j in T.grid(2, 3):
+                with T.block("D"):
+                    vi = T.axis.spatial(5, t * 2 + i)
+                    vj = T.axis.spatial(5, u * 3 + j)
+                    T.where(t * 2 + i < 5 and u * 3 + j < 5)
+                    D[vi, vj] = B[vi, vj] - B[vi + 2, vj + 1]
+        """,
+    ),
     "guarded_producer": (
         "A[7] D[7]",
         "B[7]",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from treadle.schedule.index_map import IndexMap
 _SIZES = (37, 19, 23, 11, 13, 7, 5)
 """Primes, so that no tile divides them, and no two dimensions can be mistaken for each other."""
 
-_RANGES = ((-1.0, 100), (0.0, 8), (0.0, 2), (0.0, 1))
-"""The least float and the bound on integers, from the most telling to the safest: integers may be indices."""
+_BOUNDS = (100, 30, 10, 5, 3, 2, 1)
+"""For random integers, from the most telling to the safest, since they may be indices."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,17 @@ class Comparison:
     def __repr__(self) -> str:
         lines = list(map(str, self.differences)) or ["no step has changed a result"]
         return "\n  ".join([f"max_error = {self.max_error:.3g}", *lines])
+
+
+class _Call(NamedTuple):
+    """Arguments before a call, and after it."""
+
+    inputs: list[Any]
+    results: list[Any]
+
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(result).all() for result in self.results)
 
 
 def compare(
@@ -86,31 +97,38 @@ def _compiled(func: PrimFunc) -> Callable[..., None]:
     return build(replace(func, body=map_statements(func.body, unbind)))
 
 
-def _reference(name: str, func: PrimFunc, sizes: dict[Var, int], seed: int) -> tuple[list[Any], list[Any]]:
-    """Random arguments that the function takes, with finite results if possible; and the same after the call."""
-    run, random = _compiled(func), np.random.default_rng(seed)
-    found, failure = None, None
-    for least, bound in _RANGES:
-        inputs = [_random_value(random, param, sizes, least, bound) for param in func.params]
+def _reference(name: str, func: PrimFunc, sizes: dict[Var, int], seed: int) -> _Call:
+    """A call on random arguments, whose integers are as large as the function takes."""
+    run = _compiled(func)
+
+    def attempt(least: float, bounds: Mapping[Buffer, int]) -> _Call | InputError:
+        random = np.random.default_rng(seed)
+        inputs = [_random_value(random, param, sizes, least, bounds) for param in func.params]
         results = [_argument(param, value, sizes) for param, value in zip(func.params, inputs)]
         try:
             run(*results)
         except InputError as error:
-            failure = error
-            continue
-        if all(np.isfinite(result).all() for result in results):
-            return inputs, results
-        if found:
+            return error
+        return _Call(inputs, results)
+
+    integers = [buffer for buffer in func.buffers if buffer.dtype in dt.INTEGERS]
+    for bound in _BOUNDS:
+        if isinstance(call := attempt(-1, bounds := dict.fromkeys(integers, bound)), _Call):
             break
-        found = inputs, results
-    if found is None:
+    else:
         advice = 'If it needs certain sizes, give them, as in check(sizes={"n": 64}).'
-        raise ScheduleError(f"cannot check: before any step, {name} refuses random inputs: {failure}\n{advice}")
-    return found
+        raise ScheduleError(f"cannot check: before any step, {name} refuses random inputs: {call}\n{advice}")
+    for buffer in integers if bound < _BOUNDS[0] else ():
+        if isinstance(wider := attempt(-1, {**bounds, buffer: _BOUNDS[0]}), _Call):
+            call, bounds[buffer] = wider, _BOUNDS[0]
+    # The root or the logarithm of a negative number would hide every error.
+    if not call.is_finite and isinstance(positive := attempt(0, bounds), _Call) and positive.is_finite:
+        return positive
+    return call
 
 
 def _random_value(
-    random: np.random.Generator, param: Buffer | Var, sizes: dict[Var, int], least: float, bound: int
+    random: np.random.Generator, param: Buffer | Var, sizes: dict[Var, int], least: float, bounds: Mapping[Any, int]
 ) -> Any:
     if isinstance(param, Var) and param in sizes:
         return sizes[param]
@@ -118,7 +136,7 @@ def _random_value(
     if param.dtype in dt.FLOATS:
         values = random.uniform(least, 1, shape)
     else:
-        values = random.integers(0, min(bound, 2) if param.dtype == "bool" else bound, shape)
+        values = random.integers(0, bounds.get(param, 2), shape)
     array = np.asarray(values).astype(dt.to_numpy(param.dtype))
     return array if isinstance(param, Buffer) else array.item()
 

@@ -44,6 +44,10 @@ class Parameters:
         self._signature = inspect.Signature(list(inspect.signature(method).parameters.values())[1:])
         self._usage = f"Its parameters are: {', '.join(self._signature.parameters)}."
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._signature.parameters)
+
     def __len__(self) -> int:
         return len(self._signature.parameters)
 

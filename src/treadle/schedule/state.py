@@ -48,8 +48,9 @@ def step(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             result = method(self, *args, **kwargs)  # type: ignore[arg-type]
         except Refusal as refusal:
             raise ScheduleError(self._explain(refusal, (*given, *named.values()))) from None
-        args = tuple(self._recorded_as.get(id(value), kept) for value, kept in zip(args, given))
-        kwargs = {key: self._recorded_as.get(id(value), named[key]) for key, value in kwargs.items()}
+        at = {parameters.names.index(key): value for key, value in self._recorded_as.items()}
+        args = tuple(at.get(position, value) for position, value in enumerate(given))
+        kwargs = {key: self._recorded_as.get(key, value) for key, value in named.items()}
         if self._decision is not None:  # which is always the last parameter
             args, kwargs = args[: len(parameters) - 1], {**kwargs, "decision": self._decision}
         self._steps.append(Step(name, args, kwargs, plain(result)))
@@ -74,7 +75,7 @@ class ScheduleState:
         self._handles: set[object] = set()
         self._removed_by: dict[object, str] = {}
         self._step = ""
-        self._recorded_as: dict[int, Any] = {}  # what the trace keeps in place of this step's arguments, by their ids
+        self._recorded_as: dict[str, Any] = {}  # what the trace keeps in place of this step's arguments, by name
         self._decision: object = None
         self.seed(seed)
 

@@ -50,7 +50,7 @@ class CacheMethods(ScheduleState):
         """
         function, found = self._block(block)
         consumers = [self._block(consumer)[1] for consumer in consumer_blocks or ()]
-        index = self._buffer_number(found, read_buffer_index, write=False)
+        index = self._buffer_number(found, "read_buffer_index", read_buffer_index, write=False)
         func, copy = caching.cache_read(self.mod[function], found, index, storage_scope, consumers)
         self._commit(function, func)
         return BlockRV(function, copy.identity)
@@ -96,7 +96,7 @@ class CacheMethods(ScheduleState):
         """
         function, found = self._block(block)
         consumers = [self._block(consumer)[1] for consumer in consumer_blocks or ()]
-        index = self._buffer_number(found, write_buffer_index, write=True)
+        index = self._buffer_number(found, "write_buffer_index", write_buffer_index, write=True)
         func, copy = caching.cache_write(self.mod[function], found, index, storage_scope, consumers)
         self._commit(function, func)
         return BlockRV(function, copy.identity)

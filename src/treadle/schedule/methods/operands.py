@@ -19,7 +19,7 @@ class Operands(ScheduleState):
     _layouts: tuple[tuple[str, int, IndexMap], ...] = ()
     """Each change to a parameter's layout so far: the function, the parameter's position, and the map."""
 
-    def _buffer_number(self, block: Block, buffer: int | str | Buffer, write: bool) -> int:
+    def _buffer_number(self, block: Block, parameter: str, buffer: int | str | Buffer, write: bool) -> int:
         """Which of the block's outputs, or inputs, a buffer is."""
         if isinstance(buffer, int):
             return buffer
@@ -28,8 +28,7 @@ class Operands(ScheduleState):
             verb, names = "write" if write else "read", ", ".join(each.name for each in outside_accesses(block, write))
             name = buffer if isinstance(buffer, str) else buffer.name
             raise Refusal(f'block "{block.name}" does not {verb} {name}', block, f"It {verb}s {names or 'nothing'}.")
-        if isinstance(buffer, Buffer):
-            self._recorded_as[id(buffer)] = number
+        self._recorded_as[parameter] = number
         return number
 
     def _buffer_use(self, block: Block, buffer: tuple[str, int] | str | Buffer) -> tuple[bool, int]:
@@ -37,15 +36,14 @@ class Operands(ScheduleState):
         if isinstance(buffer, str | Buffer):
             for kind in ("read", "write"):
                 if (number := _number_of(block, buffer, kind == "write")) is not None:
-                    if isinstance(buffer, Buffer):
-                        self._recorded_as[id(buffer)] = kind, number
+                    self._recorded_as["buffer"] = kind, number
                     return kind == "write", number
         elif buffer[0] in ("read", "write"):
             return buffer[0] == "write", buffer[1]
         raise Refusal(f'block "{block.name}" has no such buffer', block, 'Give ("read", n), ("write", n) or a name.')
 
     def _index_map(self, function: str, block: Block, index_map: Callable[..., Any], rank: int) -> IndexMap:
-        mapping = self._recorded_as[id(index_map)] = IndexMap.of(index_map, rank, block, self.mod[function].sizes)
+        mapping = self._recorded_as["index_map"] = IndexMap.of(index_map, rank, block, self.mod[function].sizes)
         return mapping
 
     def _pad_value(self, function: str, block: Block, given: Any, dtype: str, rank: int) -> PadValue | None:
@@ -53,9 +51,9 @@ class Operands(ScheduleState):
         value = given
         if callable(given):
             with suppress(Exception):  # tracing it as an index map will report what is wrong
-                value = self._recorded_as[id(given)] = plain(given(*(Var("index") for _ in range(rank))))
+                value = self._recorded_as["pad_value"] = plain(given(*(Var("index") for _ in range(rank))))
             if not isinstance(value, int | float):
-                mapping = self._index_map(function, block, given, rank)
+                mapping = self._recorded_as["pad_value"] = IndexMap.of(given, rank, block, self.mod[function].sizes)
                 if len(mapping.indices) != 1:
                     raise Refusal(f"pad_value gives {len(mapping.indices)} values", block, "Return one.")
                 return lambda *indices: mapping(*indices)[0]

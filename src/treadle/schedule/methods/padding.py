@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from treadle.schedule import padding as pads
 from treadle.schedule.state import ScheduleState, step
-from treadle.schedule.trace import BlockRV, LoopRV
+from treadle.schedule.trace import BlockLike, BlockRV, LoopRV
 
 
 class PaddingMethods(ScheduleState):
     @step
-    def decompose_padding(self, block: BlockRV | str, loop: LoopRV) -> BlockRV:
+    def decompose_padding(self, block: BlockLike, loop: LoopRV) -> BlockRV:
         """Writes a padding block's constant everywhere, just before `loop`, and leaves the block only the interior.
 
         Returns the new block, `NAME_pad_const`.
@@ -47,7 +47,7 @@ class PaddingMethods(ScheduleState):
         return BlockRV(function, fill.identity)
 
     @step
-    def pad_einsum(self, block: BlockRV | str, padding: Sequence[int]) -> None:
+    def pad_einsum(self, block: BlockLike, padding: Sequence[int]) -> None:
         """Rounds each axis of a block up to a multiple of its entry in `padding`, so that tiles divide it.
 
         The block then uses copies named `A_pad`, whose extra elements are zeros. Where zeros could change the result of

@@ -7,13 +7,13 @@ from treadle.ir.expr import Buffer
 from treadle.schedule import caching, reindexing
 from treadle.schedule.methods.operands import Operands
 from treadle.schedule.state import step
-from treadle.schedule.trace import BlockRV
+from treadle.schedule.trace import BlockLike, BlockRV
 
 
 class StagingMethods(Operands):
     @step
     def cache_inplace(
-        self, block: BlockRV | str, read_buffer_index: int | str | Buffer, storage_scope: str
+        self, block: BlockLike, read_buffer_index: int | str | Buffer, storage_scope: str
     ) -> list[BlockRV]:
         """Has a block update a copy of its n-th input. Returns the block that fills that, and the one that empties it.
 
@@ -50,13 +50,13 @@ class StagingMethods(Operands):
                         A[v0] = A_local[v0]
         """
         function, found = self._block(block)
-        index = self._buffer_number(found, read_buffer_index, write=False)
+        index = self._buffer_number(found, "read_buffer_index", read_buffer_index, write=False)
         func, *copies = caching.cache_inplace(self.mod[function], found, index, storage_scope)
         self._commit(function, func)
         return [BlockRV(function, copy.identity) for copy in copies]
 
     @step
-    def reindex(self, block: BlockRV | str, buffer: tuple[str, int] | str | Buffer) -> BlockRV:
+    def reindex(self, block: BlockLike, buffer: tuple[str, int] | str | Buffer) -> BlockRV:
         """Has the block index a copy of a buffer by its axes alone, in their order. Returns the copying block.
 
         `buffer` is ("read", n) or ("write", n), or one of the block's buffers or its name. The block must use it at one
@@ -98,7 +98,7 @@ class StagingMethods(Operands):
 
     @step
     def reindex_cache_read(
-        self, block: BlockRV | str, read_buffer_index: int, storage_scope: str, index_map: Callable[..., Any]
+        self, block: BlockLike, read_buffer_index: int, storage_scope: str, index_map: Callable[..., Any]
     ) -> BlockRV:
         """Has the block read its n-th input from a copy, at `index_map(*axes)`. Returns the copying block.
 
@@ -136,7 +136,7 @@ class StagingMethods(Operands):
 
     @step
     def reindex_cache_write(
-        self, block: BlockRV | str, write_buffer_index: int, storage_scope: str, index_map: Callable[..., Any]
+        self, block: BlockLike, write_buffer_index: int, storage_scope: str, index_map: Callable[..., Any]
     ) -> BlockRV:
         """Has the block write its n-th output to a new buffer, at `index_map(*axes)`. Returns the copying block.
 
@@ -171,7 +171,7 @@ class StagingMethods(Operands):
         return self._reindex_cache(block, write_buffer_index, storage_scope, index_map, write=True)
 
     def _reindex_cache(
-        self, block: BlockRV | str, index: int, storage: str, index_map: Callable[..., Any], write: bool
+        self, block: BlockLike, index: int, storage: str, index_map: Callable[..., Any], write: bool
     ) -> BlockRV:
         function, found = self._block(block)
         mapping = self._index_map(function, found, index_map, len(found.axes))

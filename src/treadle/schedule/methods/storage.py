@@ -4,14 +4,14 @@ from treadle.ir.expr import Buffer
 from treadle.schedule import rolling, storage
 from treadle.schedule.methods.operands import Operands
 from treadle.schedule.state import step
-from treadle.schedule.trace import BlockRV
+from treadle.schedule.trace import BlockLike
 
 
 class StorageMethods(Operands):
     _rolled: rolling.Rolled | None = None
 
     @step
-    def set_scope(self, block: BlockRV | str, buffer_index: int | str | Buffer, storage_scope: str) -> None:
+    def set_scope(self, block: BlockLike, buffer_index: int | str | Buffer, storage_scope: str) -> None:
         """Moves the block's n-th output, with its views, to another memory. On a CPU all scopes are alike.
 
         Before::
@@ -47,12 +47,12 @@ class StorageMethods(Operands):
                         C[vi, vj] = B[vi, vj] + T.float32(1.0)
         """
         function, found = self._block(block)
-        index = self._buffer_number(found, buffer_index, write=True)
+        index = self._buffer_number(found, "buffer_index", buffer_index, write=True)
         func = storage.set_scope(self.mod[function], found, index, storage_scope)
         self._commit(function, func, mark=False, moves_work=False)
 
     @step
-    def unsafe_set_dtype(self, block: BlockRV | str, buffer_index: int, dtype: str) -> None:
+    def unsafe_set_dtype(self, block: BlockLike, buffer_index: int, dtype: str) -> None:
         """Stores the block's n-th output in another type, with a cast at each write and read, through views too.
 
         This changes the answer, and `check` tells by how much. A sum is rounded after every term. To round it once,
@@ -95,7 +95,7 @@ class StorageMethods(Operands):
         self._commit(function, func, mark=False, moves_work=False)
 
     @step
-    def storage_align(self, block: BlockRV | str, buffer_index: int, axis: int, factor: int, offset: int) -> None:
+    def storage_align(self, block: BlockLike, buffer_index: int, axis: int, factor: int, offset: int) -> None:
         """Pads the block's n-th output so that the stride of `axis` is `k * factor + offset` elements.
 
         Lowering applies it after the buffer has shrunk to a tile. Here the rows come to lie 17 elements apart.
@@ -138,7 +138,7 @@ class StorageMethods(Operands):
         self._commit(function, func, mark=False, moves_work=False)
 
     @step
-    def rolling_buffer(self, block: BlockRV | str, write_buffer_index: int) -> None:
+    def rolling_buffer(self, block: BlockLike, write_buffer_index: int) -> None:
         """Has a producer that computes overlapping tiles skip the overlap, and keep its n-th output in a ring.
 
         The ring is along the dimension that the outermost of those loops moves over. They can no longer be parallel.

@@ -6,11 +6,12 @@ from treadle.ir.expr import Buffer
 from treadle.schedule import (
     caching,
 )
-from treadle.schedule.state import ScheduleState, step
+from treadle.schedule.methods.operands import Operands
+from treadle.schedule.state import step
 from treadle.schedule.trace import BlockLike, BlockRV
 
 
-class CacheMethods(ScheduleState):
+class CacheMethods(Operands):
     @step
     def cache_read(
         self,

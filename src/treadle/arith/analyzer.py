@@ -241,7 +241,7 @@ class Analyzer:
         if not x.constant and list(x.terms.values()) == [1] and len(factors(*x.terms)) == 1:
             return True
         low, high = self.bounds(x)
-        return -(2**63) <= low and high < 2**63
+        return low >= -(2**63) and high < 2**63
 
     def _value_bounds(self, expr: Expr) -> Interval:
         return self.bounds(self.linear(expr)) if self.cannot_wrap(expr) else _UNBOUNDED

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from treadle.arith.analyzer import Analyzer
 from treadle.arith.division import divide
 from treadle.arith.linear import Linear, constant, factors, monomial, term
-from treadle.ir.expr import Binary, Expr, Var, as_index
+from treadle.ir.expr import ONE, ZERO, Binary, Expr, Var, as_index
 from treadle.ir.visit import substitute
 
 
@@ -49,6 +49,8 @@ class _Solver:
 
     def read_digits(self, index: Linear, value: Expr) -> None:
         unsolved = self.open_part(index)
+        if not unsolved.terms:
+            return
         weights: dict[Expr, Linear] = {}
         for atom, coefficient in unsolved.terms.items():
             digits = [part for part in factors(atom) if not part.vars.isdisjoint(self.unknowns)]
@@ -68,7 +70,7 @@ class _Solver:
             places.append(((degree, abs(lead), high - low), digit, (weight * sign).expr(), sign, first))
         for _, digit, radix, sign, first in sorted(places, key=lambda place: place[0], reverse=True):
             self.values[digit] = rest // radix * sign + first
-            rest %= radix
+            rest = ZERO if radix is ONE else rest % radix
             if isinstance(digit, Binary) and digit.op == "%" and digit.b.vars.isdisjoint(self.unknowns):
                 self._remainders.append(digit)
             if isinstance(digit, Binary) and digit.op == "//" and digit.b.vars.isdisjoint(self.unknowns):

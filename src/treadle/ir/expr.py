@@ -43,7 +43,7 @@ FLOAT_FUNCTIONS = {
 }
 """The functions from floats to floats, with the number of arguments of each. `round` takes ties to even."""
 
-EFFECTS = frozenset({"call_extern", "call_kernel", "prefetch"})
+EFFECTS = frozenset({"call_extern", "call_kernel", "allocate_block", "prefetch"})
 """Calls that are made for what they do, and may not be merged, moved or dropped like a value."""
 
 _interned: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
@@ -293,6 +293,7 @@ class Call(Expr):
     - `call_extern(name, *args)`: a C function;
     - `prefetch(address, bytes)`: a hint that the memory `bytes` past `address` is read soon. It may lie anywhere;
     - `call_kernel(name, workspace, *args)`: in a host function, another function of the program;
+    - `allocate_block(number, bytes)`: in a host function, more memory, as its offset in bytes from the workspace;
     - `thread_index()`, `thread_count()`: after lowering, which thread runs this iteration, and of how many.
     """
 

@@ -1,6 +1,6 @@
 """exp, erf and tanh of float32 as plain arithmetic, which vectorises where a call to the C library would not.
 
-The coefficients are minimax fits of the relative error. With rounding, each function is within 4e-7 of the truth.
+The coefficients are minimax fits of the relative error. With rounding, that stays under 5e-7 for normal results.
 """
 
 from collections.abc import Sequence

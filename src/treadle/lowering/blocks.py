@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from treadle.analysis.accesses import resolve_match
-from treadle.ir.expr import TRUE, Expr, conjunction
-from treadle.ir.stmt import Allocate, AxisKind, Block, Body, If, Let, Stmt
+from treadle.ir.expr import TRUE, Expr, Var, conjunction
+from treadle.ir.stmt import Allocate, AxisKind, Block, Body, If, Let, Match, Stmt
 from treadle.ir.visit import map_statements, redirect_accesses, substitute_body
 
 
@@ -21,12 +23,19 @@ def _open(stmt: Stmt) -> Stmt | Body:
         allocations = tuple(each for each in body if isinstance(each, Allocate))  # init sees the block's buffers too
         rest = tuple(each for each in body if not isinstance(each, Allocate))
         body = (*allocations, *_guarded(first, stmt.init), *rest)
-    if matches := {match.buffer: match for match in stmt.matches}:
-        body = redirect_accesses(body, lambda buffer, indices: resolve_match(matches, buffer, indices))
-    # A binding that reads memory is evaluated once, before the body can change what it reads.
+    # What reads memory is evaluated once, before the body can change what it reads.
     lets = tuple(Let(axis.var, axis.value) for axis in stmt.axes if not axis.value.pure)
+    if stmt.matches:
+        named = {x: Var("corner") for match in stmt.matches for x in match.source.starts if not x.pure}
+        matches = {m.buffer: _with_named_starts(m, named) for m in stmt.matches}
+        body = (*(Let(var, start) for start, var in named.items()), *body)
+        body = redirect_accesses(body, lambda buffer, indices: resolve_match(matches, buffer, indices))
     body = substitute_body(body, {axis.var: axis.value for axis in stmt.axes if axis.value.pure})
     return _guarded(stmt.predicate, lets + body)
+
+
+def _with_named_starts(match: Match, named: dict[Expr, Var]) -> Match:
+    return replace(match, source=replace(match.source, starts=tuple(named.get(x, x) for x in match.source.starts)))
 
 
 def _guarded(condition: Expr, body: Body) -> Body:

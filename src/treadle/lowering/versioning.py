@@ -9,26 +9,37 @@ from collections.abc import Iterator
 
 from treadle.arith.analyzer import Analyzer, at_least_zero, negate
 from treadle.arith.spans import Ranges, sweep
-from treadle.ir.expr import Binary, Call, Const, Expr, Select, Var
+from treadle.ir.expr import Binary, Call, Const, Expr, Select, Var, static
 from treadle.ir.stmt import Body, For, If, Let, LoopKind, Stmt
 from treadle.ir.visit import bodies, own_expressions, subexpressions, updated, with_fresh_definitions
 from treadle.lowering.simplification import simplify_body
 
 _MOST_COPIES = 20
 """For each loop nest. The copies for the commonest cases are made first."""
+_MOST_OPERATIONS = 100_000
+"""In all the copies of a loop nest once they are unrolled. Guards that stay cost less than compiling more would."""
 
 
 def version_loops(body: Body, analyzer: Analyzer) -> Body:
-    return tuple(_Versioner().descend(stmt, analyzer) for stmt in simplify_body(body, analyzer))
+    return tuple(_Versioner(stmt).descend(stmt, analyzer) for stmt in simplify_body(body, analyzer))
 
 
 def _is_tile(loop: For) -> bool:
     return loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and isinstance(loop.extent, Const)
 
 
+def _operations(stmt: Stmt) -> int:
+    """About how many it is written out as, in vectors of 16."""
+    inside = sum(_operations(inner) for body in bodies(stmt) for inner in body)
+    if isinstance(stmt, For) and _is_tile(stmt):
+        count = static(stmt.extent) or 0
+        inside *= count if stmt.kind is LoopKind.UNROLLED else min(count // 16 + 1, 16)
+    return 1 + inside + len(subexpressions(*own_expressions(stmt)))
+
+
 class _Versioner:
-    def __init__(self) -> None:
-        self.copies = 1
+    def __init__(self, nest: Stmt) -> None:
+        self.copies_left = min(_MOST_COPIES, _MOST_OPERATIONS // _operations(nest)) - 1
 
     def descend(self, stmt: Stmt, analyzer: Analyzer) -> Stmt:
         match stmt:
@@ -40,10 +51,10 @@ class _Versioner:
         return stmt
 
     def version(self, body: Body, analyzer: Analyzer) -> Body:
-        test = next(_tests(body, analyzer), None) if self.copies < _MOST_COPIES else None
+        test = next(_tests(body, analyzer), None) if self.copies_left > 0 else None
         if test is None:
             return tuple(self.descend(stmt, analyzer) for stmt in body)
-        self.copies += 1
+        self.copies_left -= 1
         passed, failed = analyzer.assuming(test), analyzer.assuming(negate(test))
         usual = self.version(simplify_body(body, passed), passed)
         return (If(test, usual, self.version(with_fresh_definitions(simplify_body(body, failed)), failed)),)

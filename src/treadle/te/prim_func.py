@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from treadle.arith.analyzer import Analyzer
 from treadle.errors import ScriptError
-from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Load, SizeVar, Var, cast, conjunction, product, select
+from treadle.ir.expr import TRUE, Buffer, Const, Expr, Load, SizeVar, Var, cast, conjunction, maximum, product, select
 from treadle.ir.names import NameSupply
 from treadle.ir.stmt import Allocate, Assert, Axis, AxisKind, Block, Body, For, Let, PrimFunc, Stmt, Store
-from treadle.ir.visit import bottom_up, expressions_in, walk
-from treadle.te.tensor import ComputeOp, Reduce, Tensor
+from treadle.ir.visit import Rewrite, bottom_up, expressions_in, walk
+from treadle.te.tensor import ComputeOp, IterVar, Reduce, Tensor
 
 
 def create_prim_func(ops: Sequence[Tensor | Var]) -> PrimFunc:
@@ -17,6 +17,8 @@ def create_prim_func(ops: Sequence[Tensor | Var]) -> PrimFunc:
 
     Sizes that no parameter's shape gives are added as scalar parameters at the end.
     """
+    if not isinstance(ops, Sequence) or not all(isinstance(param, Tensor | Var) for param in ops):
+        raise ScriptError(f"create_prim_func takes a list of tensors and variables, not {ops}")
     tensors = [param for param in ops if isinstance(param, Tensor)]
     if len(set(tensors)) != len(tensors):
         raise ScriptError("create_prim_func is given the same tensor twice")
@@ -45,7 +47,7 @@ def _refuse_empty_sums(stages: Sequence[ComputeOp], params: Sequence[Tensor]) ->
     results = [product(tensor.shape) for tensor in params if isinstance(tensor.op, ComputeOp)]
     for stage in stages:
         for size in (axis.dom.extent for axis in stage.reduce_axis):
-            if size.vars and size.pure and all(isinstance(var, SizeVar) for var in size.vars):
+            if size.vars and _is_one_size(size):
                 idle = (product(stage.outputs[0].shape) == 0) | conjunction(result == 0 for result in results)
                 counts = [product(stage.outputs[0].shape), *results[: len(results) == 1]]
                 if not Analyzer().assuming(conjunction(count > 0 for count in counts)).prove(size > 0):
@@ -53,6 +55,20 @@ def _refuse_empty_sums(stages: Sequence[ComputeOp], params: Sequence[Tensor]) ->
                         (size > 0) | idle, "a symbolic size that is reduced over is {0}", (size,)
                     )
     return list(checks.values())
+
+
+def _is_one_size(extent: Expr) -> bool:
+    """Whether it is the same for every element."""
+    return extent.pure and all(isinstance(var, SizeVar) for var in extent.vars)
+
+
+def _extent(axis: IterVar, op: ComputeOp) -> Expr:
+    """A range that is empty for some elements takes one idle step there, so that the block's init still runs."""
+    extent = axis.dom.extent
+    if axis in set(op.axis) or _is_one_size(extent):
+        return extent
+    analyzer = Analyzer().within(*((each, *each.dom) for each in op.axis))
+    return extent if analyzer.prove(extent > 0) else maximum(extent, 1)
 
 
 def _in_order(results: Sequence[Tensor]) -> list[ComputeOp]:
@@ -69,19 +85,23 @@ def _in_order(results: Sequence[Tensor]) -> list[ComputeOp]:
 
 
 def _stage(op: ComputeOp, name: str, buffers: dict[Buffer, Buffer]) -> Body:
-    empty = any(axis.dom.extent is ZERO for axis in op.reduce_axis)  # its init would never run
+    empty = any(
+        isinstance(a.dom.extent, Const) and a.dom.extent.value <= 0 for a in op.reduce_axis
+    )  # its init would never run
     kinds = dict.fromkeys(op.axis, AxisKind.SPATIAL) | dict.fromkeys(() if empty else op.reduce_axis, AxisKind.REDUCE)
+    extents = {axis: _extent(axis, op) for axis in kinds}
     inner: dict[Expr, Var] = {axis: Var(f"v_{axis.name}") for axis in kinds}
     loops: dict[Expr, Var] = {axis: Var(axis.name) for axis in kinds}
 
-    def in_block(expr: Expr) -> Expr:
-        return (
-            Load(buffers.get(expr.buffer, expr.buffer), expr.indices)
-            if isinstance(expr, Load)
-            else inner.get(expr, expr)
-        )
+    def renaming(variables: dict[Expr, Var]) -> Rewrite:
+        def rename(expr: Expr) -> Expr:
+            if isinstance(expr, Load):
+                return Load(buffers.get(expr.buffer, expr.buffer), expr.indices)
+            return variables.get(expr, expr)
 
-    rewrite, outside = bottom_up(in_block), bottom_up(lambda expr: loops.get(expr, expr))
+        return bottom_up(rename)
+
+    rewrite, outside = renaming(inner), renaming(loops)
     targets = [buffers[tensor] for tensor in op.outputs]
     index = tuple(inner[axis] for axis in op.axis)
     init: Body = ()
@@ -91,7 +111,8 @@ def _stage(op: ComputeOp, name: str, buffers: dict[Buffer, Buffer]) -> Body:
         identity = list(map(rewrite, reduction.identity))
         so_far = [Load(target, index) for target in targets] if reduction.axis else identity
         combined = reduction.combine(so_far, list(map(rewrite, reduction.source)))
-        condition = rewrite(reduction.condition)
+        in_range = conjunction(a < a.dom.min + a.dom.extent for a in kinds if extents[a] is not a.dom.extent)
+        condition = rewrite(select(in_range, reduction.condition, False))
         values = [new if condition is TRUE else select(condition, new, old) for new, old in zip(combined, so_far)]
         if reduction.axis:
             init = tuple(Store(target, index, value) for target, value in zip(targets, identity))
@@ -103,10 +124,10 @@ def _stage(op: ComputeOp, name: str, buffers: dict[Buffer, Buffer]) -> Body:
         lets = [Let(Var(f"v_{target.name}", target.dtype), value) for target, value in zip(targets, values)]
         values = [let.var for let in lets]
     stores = (Store(target, index, value) for target, value in zip(targets, values))
-    axes = tuple(Axis(inner[a], rewrite(a.dom.extent), kinds[a], loops[a], rewrite(a.dom.min)) for a in kinds)
+    axes = tuple(Axis(inner[a], rewrite(extents[a]), kinds[a], loops[a], rewrite(a.dom.min)) for a in kinds)
     body: Body = (Block(name, axes, (*lets, *stores), init, annotations=op.attrs),)
     for axis in reversed(kinds):
-        body = (For(loops[axis], outside(axis.dom.extent), body, start=outside(axis.dom.min)),)
+        body = (For(loops[axis], outside(extents[axis]), body, start=outside(axis.dom.min)),)
     return body
 
 

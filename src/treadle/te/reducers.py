@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 from treadle import dtype as dt
 from treadle.errors import ScriptError
 from treadle.ir.expr import TRUE, Const, Expr, as_expr, cast, maximum, minimum
-from treadle.te.tensor import IterVar, Reduce
+from treadle.te.tensor import Reduce, ReduceVar
 
 
 def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], name: str = "reduce") -> Callable:
@@ -16,10 +17,15 @@ def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], na
     Both may work on tuples, to reduce several values at once.
     """
 
-    def reducer(expr: Any, axis: Any, where: Any = None, init: Any = None) -> Any:
+    def reducer(expr: Any, *more: Any, axis: Any = None, where: Any = None, init: Any = None) -> Any:
+        if axis is None and more and not isinstance(more[0], ReduceVar | tuple | list):
+            return reduce(fcombine, more, expr)  # te.max(a, b)
+        axis, where, init = (*more, *(axis, where, init)[len(more) :])
         axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
-        if not all(isinstance(each, IterVar) for each in axes):
-            return fcombine(expr, axis)  # te.max(a, b)
+        if not all(isinstance(each, ReduceVar) for each in axes):
+            raise ScriptError(f"the axis of {name} must come from te.reduce_axis, but is {axis}")
+        if len(set(axes)) != len(axes):
+            raise ScriptError(f"{name} is given the same axis twice: {list(axes)}")
         several = isinstance(expr, tuple | list)
 
         def spread(value: Any) -> Sequence[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -33,6 +33,12 @@ class IterVar(Var):
     @property
     def var(self) -> Var:
         return self
+
+
+class ReduceVar(IterVar):
+    """An axis that is reduced over."""
+
+    __slots__ = ()
 
 
 class Reduce(Expr):
@@ -90,7 +96,8 @@ class ComputeOp:
 
     @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
-        loads = (expr.buffer for expr in subexpressions(*self.body) if isinstance(expr, Load))
+        bounds = (end for axis in self.reduce_axis for end in axis.dom)
+        loads = (expr.buffer for expr in subexpressions(*self.body, *bounds) if isinstance(expr, Load))
         return tuple(dict.fromkeys(buffer for buffer in loads if isinstance(buffer, Tensor)))
 
     @cached_property
@@ -142,7 +149,7 @@ def placeholder(shape: Any, dtype: Any = None, name: str = "placeholder") -> Ten
 def reduce_axis(dom: tuple[Any, Any], name: str = "rv") -> IterVar:
     """An axis to reduce over, from `dom[0]` up to `dom[1]`."""
     start, stop = map(as_index, dom)
-    return IterVar(name, Range(start, simplify(stop - start)))
+    return ReduceVar(name, Range(start, simplify(stop - start)))
 
 
 def compute(
@@ -153,7 +160,10 @@ def compute(
     attrs: Mapping[str, Any] | None = None,
     varargs_names: Sequence[str] | None = None,
 ) -> Any:
-    """The tensor whose element at each index is `fcompute(*index)`; a tuple of tensors if that gives a tuple."""
+    """The tensor whose element at each index is `fcompute(*index)`; a tuple of tensors if that gives a tuple.
+
+    A half-precision sum is taken in float32, and rounded in a second stage whose name ends in `_cast`.
+    """
     sizes = _as_shape(shape, name)
     parameters = inspect.signature(fcompute).parameters.values()
     names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
@@ -166,8 +176,25 @@ def compute(
     several = isinstance(result, tuple | list)
     body = tuple(map(as_expr, result if several else (result,)))
     _require_outermost_reduction(name, body)
-    outputs = ComputeOp(name, axes, body, tag, dict(attrs or {})).outputs
-    return outputs if several else outputs[0]
+    op = ComputeOp(name, axes, body, tag, dict(attrs or {}))
+    bound = {*axes, *op.reduce_axis}
+    if strays := sorted(var.name for value in body for var in value.vars - bound if isinstance(var, IterVar)):
+        raise ScriptError(f"{name} uses the axis {strays[0]} but does not reduce over it; give it to a sum as axis=")
+    if not several and (wide := _widened_sum(body[0])):
+        total = replace(op, body=(wide,)).outputs[0]
+        return compute(sizes, lambda *index: total[index].astype(body[0].dtype), f"{name}_cast", varargs_names=names)
+    return op.outputs if several else op.outputs[0]
+
+
+def _widened_sum(value: Expr) -> Reduce | None:
+    """A half-precision sum, in float32. In float16 a sum of ones would stop at 2,048."""
+    if not (isinstance(value, Reduce) and dt.is_half(value.dtype)):
+        return None
+    x, y = Var("x", value.dtype), Var("y", value.dtype)
+    if value.combine([x], [y])[0] is not x + y:
+        return None
+    identity, source = value.identity[0].astype("float32"), value.source[0].astype("float32")
+    return Reduce(value.combine, (identity,), (source,), value.axis, value.condition)
 
 
 def _require_outermost_reduction(name: str, body: tuple[Expr, ...]) -> None:

@@ -79,6 +79,11 @@ class Frame:
                 self._launches += 1
                 self.unit.launched.add(name)
                 return self.call_runtime("launch", Value(f"@{symbol(name)}", "ptr"), value(workspace), slots, number)
+            case Call("allocate_block", (block, size)):
+                result = self.slots([])
+                self.call_runtime("allocate", value(block), value(size), result)
+                origin = self.out.convert("ptrtoint", self.workspace, "i64")
+                return self.out.binary("sub", self.slot(result, 0, "i64"), origin)
             case Call("call_extern", (Text(name), *args)):
                 # C passes no integer narrower than an int.
                 wide = [arg.astype("int32") if dt.BITS.get(arg.dtype, 64) < 32 else arg for arg in args]

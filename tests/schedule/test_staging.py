@@ -209,3 +209,16 @@ def test_an_assumed_map_is_tried_and_not_trusted():
     refused(sch, "apart", "transform_layout", "C", "C", lambda i, j: (i * i % 7, j), assume_injective_transform=True)
     sch.transform_layout("C", "C", shuffled, assume_injective_transform=True)
     check(sch)
+
+
+def test_axes_of_one_point_or_none():
+    sch = start("A[3, 1] D[3]", "", "block D(i, j: 3, 1) SS: D[vi] = A[vi, vj]")
+    refused(sch, "for every value of vj", "pad_einsum", "D", [1, 2])
+    sch = td.Schedule(matmul(depth=1), debug_mask="all")
+    sch.reindex_cache_write("C", 0, "local", lambda i, j, k: (k, j, i))
+    check(sch)
+    for name in ("empty", "symbolic_rows"):
+        sch = start(name)
+        sch.reindex_cache_read("D", 0, "local", lambda i, j: (i * 4, j * 2))
+        check(sch)
+        assert_replays(sch)

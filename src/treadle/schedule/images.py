@@ -9,7 +9,7 @@ import numpy as np
 from treadle.analysis.accesses import Range, analyzer_for
 from treadle.arith.inverse import left_inverse
 from treadle.arith.spans import sweep
-from treadle.ir.expr import Const, Expr, Var
+from treadle.ir.expr import ZERO, Const, Expr, Var
 from treadle.ir.stmt import Block
 from treadle.schedule.index_map import IndexMap
 from treadle.schedule.tree import Refusal
@@ -31,7 +31,8 @@ def shape_holding(indices: Sequence[Expr], box: tuple[Range, ...], at: Block) ->
         span = sweep(analyzer, index, {var: (start, size) for var, start, size in box})
         if span is None or not analyzer.nonnegative(span.first):
             raise Refusal(f"the new index {index} may be negative, or has no bound", at, "Shift it to start at 0.")
-        sizes.append((span.first + span.width + 1).expr())
+        size = span.first + span.width + 1
+        sizes.append(ZERO if (size.value or 0) < 0 else size.expr())  # an empty box ends before it starts
     return tuple(sizes)
 
 

@@ -143,5 +143,6 @@ def _require_whole_sums(found: Footprint, block: Block) -> None:
 
 def _in_declared_order(instance: Access, block: Block) -> bool:
     """Whether each reduce axis is one loop, in the order in which new loops would be made."""
-    values = [value for axis, value in zip(block.axes, instance.indices) if axis.kind is AxisKind.REDUCE]
+    bound = zip(block.axes, instance.indices)
+    values = [value for axis, value in bound if axis.kind is AxisKind.REDUCE and axis.extent is not ONE]
     return same(values, [var for var, _, _ in instance.site.loops if any(var is value for value in values)])

@@ -23,8 +23,9 @@ from treadle.ir.expr import (
     conjunction,
     conjuncts,
     select,
+    static,
 )
-from treadle.ir.stmt import Axis, AxisKind, Block, Body, For, PrimFunc, Store
+from treadle.ir.stmt import Axis, AxisKind, Block, Body, For, PrimFunc, Stmt, Store
 from treadle.ir.visit import redirect_accesses, substitute, substitution, with_fresh_definitions
 from treadle.schedule.buffers import with_allocation
 from treadle.schedule.dataflow import require_sole_writer, scope_footprint
@@ -57,7 +58,9 @@ def decompose_padding(func: PrimFunc, block: Block, loop: For) -> tuple[PrimFunc
     stage = with_fresh_definitions(nest(loops, (fill,)))
     interior = replace(block, body=(replace(store, value=value),), declared_reads=None, declared_writes=None)
     own = [each for each in own_loops(func, block) if each in position.loops[depth:]]
-    rest = {own[0] if own else block: _restricted(interior, inside, own, found.instances[block.identity].site)}
+    rest: dict[Stmt, Body] = {
+        own[0] if own else block: _restricted(interior, inside, own, found.instances[block.identity].site)
+    }
     fill = next(stmt for stmt in statements(stage) if isinstance(stmt, Block))
     return replaced(func, {loop: (*stage, *replaced_in(loop, rest))}), fill
 
@@ -91,11 +94,12 @@ def _restricted(block: Block, condition: Expr, loops: Sequence[For], site: Site)
     analyzer = analyzer_for(axis_ranges(block.axes), (condition,))
     ranges = {var: (start, extent) for var, start, extent in site.loops}
     shrinkable = {loop.var for loop in loops} - {var for loop in loops for var in loop.start.vars | loop.extent.vars}
-    fixed = not any(axis.start.vars or axis.extent.vars for axis in block.axes)
+    variables = {axis.var for axis in block.axes}
+    fixed = all(variables.isdisjoint(axis.start.vars | axis.extent.vars) for axis in block.axes)
     axes, shifts, moves = [], {}, {}
     for axis in block.axes:
         low, high = analyzer.bounds(term(axis.var))
-        if fixed and axis.start is ZERO and 0 <= low <= high and high - low + 1 < int(axis.extent):  # type: ignore[call-overload]
+        if fixed and axis.start is ZERO and 0 <= low <= high and high - low + 1 < (static(axis.extent) or 0):
             first, extent = int(low), Const(int(high - low) + 1)
             loop = axis.value
             if (
@@ -124,14 +128,14 @@ def _restricted(block: Block, condition: Expr, loops: Sequence[For], site: Site)
 
 
 def pad_einsum(func: PrimFunc, block: Block, factors: Sequence[int]) -> PrimFunc:
-    scope, loops = plain_position(func, block).scope, own_loops(func, block)
+    scope = plain_position(func, block).scope
     if len(factors) != len(block.axes) or not all(0 < factor < 2**31 for factor in factors):
         raise Refusal(
             f"the padding is {factors}", block, f"Give {len(block.axes)} positive factors, one for each axis."
         )
     require_pure(scope_footprint(func, scope), block)
-    loops = _require_plain_nest(block, loops)
-    grown = {
+    loops = _require_plain_nest(block, own_loops(func, block))
+    grown: dict[Expr, Expr] = {
         axis.var: simplify(ceildiv(axis.extent, factor) * factor)
         for axis, factor in zip(block.axes, factors)
         if factor > 1 and not prove(axis.extent % factor == 0)
@@ -165,7 +169,7 @@ def _require_plain_nest(block: Block, own: Sequence[For]) -> Sequence[For]:
     return loops
 
 
-def _require_einsum(block: Block, grown: Mapping[Var, Expr]) -> None:
+def _require_einsum(block: Block, grown: Mapping[Expr, Expr]) -> None:
     """Each axis that grows is a whole index wherever it is used as one, and no access can fail."""
     if not all(len(body) <= 1 and all(isinstance(s, Store) for s in body) for body in (block.init, block.body)):
         raise Refusal(f'the body of block "{block.name}" is not one store', block, "Use split, which adds a predicate.")
@@ -173,6 +177,10 @@ def _require_einsum(block: Block, grown: Mapping[Var, Expr]) -> None:
         if block.matches or not all(i.pure and (i in grown or i.vars.isdisjoint(grown)) for i in access.indices):
             reason = f'block "{block.name}" uses {access}, whose indices are not plain axes'
             raise Refusal(reason, block, "Use reindex on that buffer first.")
+        for axis in block.axes_of(AxisKind.SPATIAL) if access.is_write else ():
+            if axis.var in grown and not any(index is axis.var for index in access.indices):
+                reason = f'block "{block.name}" writes {access} for every value of {axis.var.name}'
+                raise Refusal(reason, block, "Give 1 for that axis.")
         unguarded = replace(access, site=Site(access.site.given))
         if not unguarded.is_always_in_bounds:
             raise Refusal(f'{access} of block "{block.name}" may be out of range', block, "Use split instead.")
@@ -181,7 +189,7 @@ def _require_einsum(block: Block, grown: Mapping[Var, Expr]) -> None:
 class _Pads:
     """The larger buffers that a padded block uses, and the nests that fill them and empty them."""
 
-    def __init__(self, func: PrimFunc, block: Block, grown: Mapping[Var, Expr]) -> None:
+    def __init__(self, func: PrimFunc, block: Block, grown: Mapping[Expr, Expr]) -> None:
         self.func, self.block, self.grown = func, block, grown
         self.extents: dict[Expr, Expr] = {axis.var: axis.extent for axis in block.axes}
         self.buffers: dict[tuple[object, ...], Buffer] = {}
@@ -191,7 +199,7 @@ class _Pads:
     def redirect(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Buffer, tuple[Expr, ...]]:
         if not any(index in self.grown for index in indices):
             return buffer, indices
-        shape = tuple(self.grown.get(index, size) for index, size in zip(indices, buffer.shape))  # type: ignore[call-overload]
+        shape = tuple(self.grown.get(index, size) for index, size in zip(indices, buffer.shape))
         limits = tuple(self.extents[index] if index in self.grown else None for index in indices)
         key = buffer, *map(id, (*shape, *limits))
         if key not in self.buffers:

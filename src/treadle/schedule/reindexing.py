@@ -7,7 +7,7 @@ from treadle.analysis.accesses import Site, analyzer_for, axis_ranges, footprint
 from treadle.analysis.coverage import fresh_depth
 from treadle.arith.analyzer import in_range
 from treadle.arith.inverse import left_inverse
-from treadle.ir.expr import Buffer, Expr, Load, Var, conjunction, conjuncts
+from treadle.ir.expr import ONE, Buffer, Expr, Load, Var, conjunction, conjuncts
 from treadle.ir.stmt import AxisKind, Block, Body, For, LoopKind, PrimFunc, Store
 from treadle.ir.visit import redirect_accesses, same, substitution, with_fresh_definitions
 from treadle.schedule.buffers import nth_buffer, with_allocation, with_declarations
@@ -31,7 +31,8 @@ def reindex(func: PrimFunc, block: Block, index: int, write: bool) -> tuple[Prim
 def reindex_cache(
     func: PrimFunc, block: Block, index: int, write: bool, storage: str, index_map: IndexMap
 ) -> tuple[PrimFunc, Block]:
-    indices = index_map(*(axis.var for axis in block.axes))
+    # Not even a sum of one term may index its result by a reduce axis.
+    indices = index_map(*(a.start if a.kind is AxisKind.REDUCE and a.extent is ONE else a.var for a in block.axes))
     return _Staging(func, block, index, write).through(storage, storage, indices, like_block=True)
 
 

@@ -26,6 +26,10 @@ INDICES = {
     "j * 3 - i + 2": lambda i, j: j * 3 - i + 2,
     "j // 2": lambda i, j: j // 2,
     "j % 2": lambda i, j: j % 2,
+    "(i * 4 + j) // 3": lambda i, j: (i * 4 + j) // 3,
+    "(i * 4 + j) % 3": lambda i, j: (i * 4 + j) % 3,
+    "(i * 2 + j) // 3 * 3 + (i * 2 + j) % 3": lambda i, j: i * 2 + j,
+    "j % 2 * 2 + j // 2": lambda i, j: j % 2 * 2 + j // 2,
     "(i + j) % 4": lambda i, j: (i + j) % 4,
 }
 
@@ -36,7 +40,7 @@ def element(indices, point):
 
 def test_every_real_dependence_is_reported_with_its_distance():
     random, independent = Random(0), 0
-    for _ in range(300):
+    for _ in range(400):
         write = random.choices(list(INDICES), k=2)
         read = [random.choice([index, index, *random.choices(list(INDICES))]) for index in write]
         func = program("A[16, 16]", "", f"for i, j in T.grid(3, 4): A[{', '.join(write)}] = A[{', '.join(read)}]")

@@ -54,12 +54,12 @@ def analyzer_for(ranges: tuple[Range, ...], conditions: tuple[Expr, ...] = ()) -
 
 
 def lies_within(analyzer: Analyzer, index: Expr, start: Expr, extent: Expr) -> bool:
-    """Proves `in_range` without building the condition, which would take longer than most proofs."""
-    if not (index.pure and start.pure and extent.pure):
-        return False
-    offset = analyzer.linear(index) - analyzer.linear(start)
-    quickly = analyzer.nonnegative(offset) and analyzer.nonnegative(analyzer.linear(extent) - offset - 1)
-    return quickly or analyzer.prove(in_range(index, extent, start))
+    """Proves `in_range`, at first without building the condition, which takes longer than most proofs."""
+    if index.exact and start.exact and extent.exact:
+        offset = analyzer.linear(index) - analyzer.linear(start)
+        if analyzer.nonnegative(offset) and analyzer.nonnegative(analyzer.linear(extent) - offset - 1):
+            return True
+    return index.pure and analyzer.prove(in_range(index, extent, start))
 
 
 def axis_ranges(axes: Iterable[Axis]) -> tuple[Range, ...]:

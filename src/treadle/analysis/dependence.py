@@ -11,6 +11,7 @@ from typing import NamedTuple
 from treadle.analysis.accesses import Access, Footprint, footprint, symbol
 from treadle.analysis.coverage import private_depth
 from treadle.arith.analyzer import Analyzer
+from treadle.arith.division import by_constant, floordiv
 from treadle.arith.inverse import solve
 from treadle.arith.linear import term
 from treadle.arith.spans import sweep
@@ -35,20 +36,36 @@ class Dependence(NamedTuple):
 
 
 def digits(analyzer: Analyzer, indices: Sequence[Expr], running: Collection[Var]) -> set[Expr]:
-    """What is plainly the same wherever the indices are: the running terms of each that is a mixed-radix number."""
+    """What is plainly the same wherever the indices are, found without building an inverse.
+
+    That is the running terms of each index that is a mixed-radix number, and of each number whose quotient and
+    remainder are among those.
+    """
     found: set[Expr] = set()
-    for index in indices:
-        terms = analyzer.linear(index).terms if index.pure and not index.vars.isdisjoint(running) else {}
-        weights = {atom: abs(weight) for atom, weight in terms.items() if not atom.vars.isdisjoint(running)}
-        below: float = 0
-        for atom in sorted(weights, key=weights.__getitem__):
-            if weights[atom] <= below:
-                break
-            low, high = analyzer.bounds(term(atom))
-            below += weights[atom] * (high - low)
-        else:
-            found.update(weights)
+    remainders: list[tuple[Expr, int]] = []
+    pending = [index for index in indices if index.exact and not index.vars.isdisjoint(running)]
+    while pending:
+        atoms = [atom for atom in _own_digits(analyzer, pending.pop(), running) if atom not in found]
+        found.update(atoms)
+        remainders += filter(None, (by_constant(atom, "%") for atom in atoms))
+        for whole, divisor in [] if pending else list(remainders):
+            quotient = floordiv(analyzer, analyzer.linear(whole), divisor)
+            if all(atom in found or atom.vars.isdisjoint(running) for atom in quotient.terms):
+                pending.append(whole)
+                remainders = [pair for pair in remainders if pair[0] is not whole or pair[1] != divisor]
     return found
+
+
+def _own_digits(analyzer: Analyzer, index: Expr, running: Collection[Var]) -> list[Expr]:
+    """The running terms of an index, if each outweighs all the lighter ones together."""
+    weights = {atom: abs(c) for atom, c in analyzer.linear(index).terms.items() if not atom.vars.isdisjoint(running)}
+    below: float = 0
+    for atom in sorted(weights, key=weights.__getitem__):
+        if weights[atom] <= below:
+            return []
+        low, high = analyzer.bounds(term(atom))
+        below += weights[atom] * (high - low)
+    return list(weights)
 
 
 @lru_cache(maxsize=1024)

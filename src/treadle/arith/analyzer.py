@@ -312,11 +312,8 @@ class Analyzer:
             return x
         tied = {var for atom in x.terms if not isinstance(atom, Var) for var in atom.vars}
         tied.update(var for fact in facts for atom in fact.terms for var in atom.vars)
-        if self._symbolic:
-            tied.update(
-                self._symbolic,
-                (v for ends in self._symbolic.values() for end in ends for a in end.terms for v in a.vars),
-            )
+        for ranged, ends in self._symbolic.items():
+            tied.update(ranged.vars, *(atom.vars for end in ends for atom in end.terms))
         free, rest = x.partition(lambda atom, _: isinstance(atom, Var) and atom not in tied)
         worst = self._interval(free)[0]
         return rest + int(worst) if free.terms and math.isfinite(worst) else x

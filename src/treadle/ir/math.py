@@ -60,4 +60,4 @@ def all(*conditions: Any) -> Expr:
 
 
 def any(*conditions: Any) -> Expr:
-    return reduce(partial(binary, "or"), conditions, expr.FALSE)
+    return reduce(partial(binary, "or"), conditions, as_expr(False))

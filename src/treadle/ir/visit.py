@@ -68,7 +68,7 @@ def bottom_up(rule: Rewrite) -> Rewrite:
 
 def substitution(values: Mapping[Var, Expr]) -> Rewrite:
     """A rewrite that puts `values` in place of their variables."""
-    done: dict[Expr, Expr] = dict(values.items())  # type: ignore[arg-type]
+    done: dict[Expr, Expr] = dict(values.items())
 
     def rewrite(expr: Expr) -> Expr:
         result = done.get(expr)

@@ -180,7 +180,7 @@ def compute(
     bound = {*axes, *op.reduce_axis}
     if strays := sorted(var.name for value in body for var in value.vars - bound if isinstance(var, IterVar)):
         raise ScriptError(f"{name} uses the axis {strays[0]} but does not reduce over it; give it to a sum as axis=")
-    if not several and (wide := _widened_sum(body[0])):
+    if not several and (wide := _widened_sum(body[0])) is not None:
         total = replace(op, body=(wide,)).outputs[0]
         return compute(sizes, lambda *index: total[index].astype(body[0].dtype), f"{name}_cast", varargs_names=names)
     return op.outputs if several else op.outputs[0]

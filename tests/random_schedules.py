@@ -22,8 +22,22 @@ _WEIGHTS = {
     "decompose_reduction": 3, "rfactor": 4, "transform_layout": 1, "transform_block_layout": 2, "prefetch": 1,
     "set_scope": 0.3, "storage_align": 0.7, "cache_inplace": 1, "reindex": 1.5, "reindex_cache_read": 1.5,
     "reindex_cache_write": 1.5, "decompose_padding": 3, "pad_einsum": 2, "rolling_buffer": 5, "unsafe_set_dtype": 0.5,
+    "merge": 3, "loop_partition": 1, "add_unit_loop": 0.5, "reorder_block_iter_var": 0.5, "tile": 1, "blockize": 2,
+    "tensorize": 3, "bind": 0.3, "annotate": 0.3, "sample_perfect_tile": 0.5, "sample_compute_location": 1,
 }  # fmt: skip
 PRIMITIVES = tuple(_WEIGHTS)
+
+_INTRINSICS = {
+    "copy": ("X[n] Y[n]", "S", "Y[vj] = X[vj]"),
+    "increment": ("X[n] Y[n]", "S", "Y[vj] = X[vj] + 1"),
+    "add": ("X[n] Y[n]", "S", "Y[vj] += X[vj]"),
+    "sum": ("X[n] Y[1]", "R", "Y[0] += X[vj]"),
+    "zero": ("Y[n]", "S", "Y[vj] = 0"),
+}
+for _name, (_params, _kind, _store) in _INTRINSICS.items():  # each runs backwards, which shows if its buffers overlap
+    _backwards = "for j in range(n):\n    " + _store.replace("vj", "n - 1 - j")
+    _described = program(_params, "", f"block Y(j: n) {_kind}: {_store}")
+    td.TensorIntrin.register(f"random_{_name}", _described, program(_params, "", _backwards), override=True)
 
 
 def _index_map(random, rank):
@@ -100,6 +114,29 @@ def _arguments(random, sch, name):
             return block, buffer, _index_map(random, len(buffer.shape)), random.choice([None, None, 3])
         case "transform_block_layout":
             return block, _index_map(random, len(sch.get(block).axes))
+        case "merge":
+            level = random.choice(range(len(loops)))
+            return loops[level], sch.get_loops(random.choice([n for n in names if n != sch.get(block).name]))[level]
+        case "loop_partition":
+            return random.choice(loops), random.choice([[1], [None, 1], [2, None, 1], [2, 1]])
+        case "add_unit_loop":
+            return (random.choice([block, *loops]),)
+        case "reorder_block_iter_var":
+            return block, random.sample(range(len(sch.get(block).axes)), len(sch.get(block).axes))
+        case "tile":
+            return random.sample(loops, random.choice(range(2, len(loops) + 1)))[:2], random.choices([2, 3, 4], k=2)
+        case "blockize":
+            start = names.index(sch.get(block).name)
+            return random.choice([*loops, *loops, names[start : start + 2]]), random.random() < 0.7
+        case "tensorize":
+            attempts = [(loops[-1], f"random_{each}") for each in _INTRINSICS]
+            return next((each for each in attempts if _is_accepted(sch.copy(), name, each)), attempts[0])
+        case "bind":
+            return random.choice(loops), random.choice(["blockIdx.x", "threadIdx.x", "vthread.x"])
+        case "annotate":
+            return random.choice([block, *loops]), "hint", 1
+        case "sample_perfect_tile":
+            return random.choice(loops), random.choice([2, 3])
         case "prefetch":
             return block, 0, random.choice(loops), random.choice(loops)
     return (block,)
@@ -108,7 +145,7 @@ def _arguments(random, sch, name):
 def check_sequence(seed, tried, accepted, native=True):
     random = Random(seed)
     original = random_pipeline(random) if seed % 2 else program(*list(PROGRAMS.values())[seed // 2 % len(PROGRAMS)])
-    sch, wanted = td.Schedule(original, debug_mask="all"), random.randint(2, 8)
+    sch, wanted = td.Schedule(original, seed=seed, debug_mask="all"), random.randint(2, 8)
     try:
         for name in random.choices(PRIMITIVES, list(_WEIGHTS.values()), k=wanted * 6):
             trial = sch.copy()  # so that the trace keeps the look-ups of accepted steps alone
@@ -132,12 +169,16 @@ def check_sequence(seed, tried, accepted, native=True):
 def _is_accepted(sch, name, arguments):
     before = sch.mod, len(sch.trace)
     try:
-        getattr(sch, name)(*arguments)
+        result = getattr(sch, name)(*arguments)
     except td.ScheduleError as error:
         assert (sch.mod, len(sch.trace)) == before
         assert str(error).startswith(f"cannot {name}") and "^^^" in str(error), str(error)
         assert str(error).endswith("."), f"no advice in: {error}"
         return False
+    if name == "sample_perfect_tile":
+        return _is_accepted(sch, "split", (arguments[0], result))
+    if name == "sample_compute_location":
+        sch.compute_at(arguments[0], result)
     return True
 
 
@@ -147,7 +188,7 @@ def _check_result(original, sch, native):
     again = td.Schedule(original)
     td.Trace.from_json(json.loads(json.dumps(sch.trace.as_json()))).apply_to_schedule(again)
     assert td.structural_equal(again.mod["main"], func)
-    if native:
+    if native and all(step.name != "bind" for step in sch.trace):  # a CPU has no thread axes
         assert_same_answers(original, func)
 
 

@@ -160,6 +160,19 @@ def test_other_refusals():
         refused(sch, reason, "tensorize", *sch.get_loops("A"), name)
 
 
+def test_arguments_that_overlap_through_views():
+    sch, increment = start("views"), "block Y(i: 5) S: Y[vi] = X[vi] + 1"
+    refused(sch, "overlap .* in D", "tensorize", *sch.get_loops("Z"), register(increment, increment, "X[5] Y[5]"))
+
+
+@pytest.mark.parametrize("mark", ["vectorize", "unroll"])
+def test_a_c_function_in_a_loop_that_is_written_out(library, mark):
+    sch, (_, j, _, first, _, _) = tiled()
+    sch.tensorize(first, register(UPDATE, FOREIGN_UPDATE))
+    getattr(sch, mark)(j)
+    check_native(sch)
+
+
 def test_the_registry():
     name = register(UPDATE, PLAIN)
     intrinsic = td.TensorIntrin.get(name)

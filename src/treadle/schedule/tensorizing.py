@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle.analysis.accesses import footprint
+from treadle.analysis.accesses import footprint, resolve_match
 from treadle.analysis.coverage import covers_buffer, fresh_depth
-from treadle.analysis.views import contradicted_stride, exposed_views
+from treadle.analysis.views import contradicted_stride, exposed_views, matches_in
 from treadle.arith.analyzer import prove
-from treadle.ir.expr import Address, Buffer, Expr, SizeVar, Var
+from treadle.ir.expr import ONE, Address, Buffer, Expr, SizeVar, Var
 from treadle.ir.stmt import VIEW_EFFECTS, Block, Body, For, Match, PrimFunc, Region, Stmt
 from treadle.ir.visit import (
     blocks_in,
@@ -37,7 +37,7 @@ def tensorize(func: PrimFunc, target: Block | For, name: str, keep_unit_axes: bo
         block = target
     regions = match_description(block, description)
     effects = [_effect(description, buffer) for buffer in description.buffers]
-    _require_separate_results(block, regions, effects)
+    _require_separate_results(block, [_real(func, region) for region in regions], effects)
 
     addressed = {expr.buffer for expr in expressions_in(implementation.body) if isinstance(expr, Address)}
     matches, body = _instance(func, implementation, regions, addressed)
@@ -57,6 +57,12 @@ def _effect(description: PrimFunc, buffer: Buffer) -> str:
         return "r"
     ignores_old = all(fresh_depth(writes, read) is not None for read in found.reads(buffer))
     return "w" if ignores_old and covers_buffer(description.body, buffer, write=True) else "rw"
+
+
+def _real(func: PrimFunc, region: Region) -> Region:
+    """The region of a real buffer that one of a view stands for."""
+    buffer, starts = resolve_match(matches_in(func), region.buffer, region.starts)
+    return Region(buffer, starts, (ONE,) * (len(starts) - len(region.extents)) + region.extents)
 
 
 def _require_separate_results(block: Block, regions: Sequence[Region], effects: Sequence[str]) -> None:

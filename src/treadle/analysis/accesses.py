@@ -22,7 +22,22 @@ from treadle.ir.expr import (
     conjunction,
     conjuncts,
 )
-from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, Body, For, If, Let, Match, PrimFunc, Stmt, Store, While
+from treadle.ir.stmt import (
+    VIEW_EFFECTS,
+    Allocate,
+    Axis,
+    AxisKind,
+    Block,
+    Body,
+    For,
+    If,
+    Let,
+    Match,
+    PrimFunc,
+    Stmt,
+    Store,
+    While,
+)
 from treadle.ir.visit import own_expressions, substitution
 
 Range = tuple[Var, Expr, Expr]
@@ -160,6 +175,7 @@ class Footprint:
         self._values: dict[Var, Expr] = {}
         self._expand = substitution(self._values)
         self._matches: dict[Buffer, Match] = {}
+        self._effects: dict[Buffer, object] = {}
         self._visit(body, Site())
 
     def under(self, *stmts: Stmt) -> list[Access]:
@@ -235,6 +251,7 @@ class Footprint:
         self.instances[block.identity] = Access(POINTS, tuple(values.values()), True, site, position)
         self._bind(values)
         summed = axis_ranges(block.axes_of(AxisKind.REDUCE))
+        self._effects.update(_view_effects(block))
         self._enter(summed, block.matches, block.init, block.body, site)
 
     def _enter(self, summed: tuple[Range, ...], matches: tuple[Match, ...], init: Body, body: Body, site: Site) -> None:
@@ -269,17 +286,28 @@ class Footprint:
             self._escape(expr, site)
 
     def _escape(self, address: Element, site: Site) -> None:
-        """Foreign code may read and write any element, and need not write any."""
+        """Foreign code may read and write any element, and need not write any, unless more is known of a view."""
         loops = tuple((Var("element"), ZERO, self._expand(size)) for size in address.buffer.shape)
         anywhere = replace(site, loops=site.loops + loops, conditions=(*site.conditions, UNKNOWN))
-        for is_write in (False, True):
-            self._record(address.buffer, tuple(var for var, _, _ in loops), is_write, anywhere)
+        element, effect = tuple(var for var, _, _ in loops), self._effects.get(address.buffer)
+        if effect != "w":
+            self._record(address.buffer, element, False, anywhere)
+        if effect != "r":
+            self._record(address.buffer, element, True, anywhere)
+        if effect == "w":
+            self._record(address.buffer, element, True, replace(anywhere, conditions=site.conditions))
 
     def _record(self, buffer: Buffer, indices: tuple[Expr, ...], is_write: bool, site: Site) -> None:
         buffer, indices = resolve_match(self._matches, buffer, indices)
         access = Access(buffer, tuple(map(self._expand, indices)), is_write, site, self._start + len(self.accesses))
         self.accesses.append(access)
         self.by_buffer.setdefault(buffer, []).append(access)
+
+
+def _view_effects(block: Block) -> tuple[tuple[Buffer, str], ...]:
+    effects = block.annotations.get(VIEW_EFFECTS)
+    pairs = zip(block.matches, effects) if isinstance(effects, tuple) else ()
+    return tuple((match.buffer, effect) for match, effect in pairs if effect in ("r", "w"))
 
 
 def resolve_match(
@@ -298,7 +326,7 @@ def footprint(root: PrimFunc | Block) -> Footprint:
     if isinstance(root, PrimFunc):
         return _of_function(root.body)
     summed = axis_ranges(root.axes_of(AxisKind.REDUCE))
-    return _of_block(axis_ranges(root.axes), summed, root.matches, root.init, root.body)
+    return _of_block(axis_ranges(root.axes), summed, root.matches, _view_effects(root), root.init, root.body)
 
 
 _of_nest = lru_cache(maxsize=128)(Footprint)
@@ -317,10 +345,16 @@ def _of_function(body: Body) -> Footprint:
 
 @lru_cache(maxsize=64)
 def _of_block(
-    axes: tuple[Range, ...], summed: tuple[Range, ...], matches: tuple[Match, ...], init: Body, body: Body
+    axes: tuple[Range, ...],
+    summed: tuple[Range, ...],
+    matches: tuple[Match, ...],
+    effects: tuple[tuple[Buffer, str], ...],
+    init: Body,
+    body: Body,
 ) -> Footprint:
     """Takes the parts of a block that stay the same when its loops change."""
     found = Footprint()
+    found._effects.update(effects)
     found._enter(summed, matches, init, body, Site(axes))
     return found
 

@@ -7,10 +7,11 @@ from treadle.analysis.accesses import Footprint, Site, footprint
 from treadle.analysis.dependence import Dependence, dependences
 from treadle.analysis.naming import naming_faults
 from treadle.analysis.regions import undeclared_access
+from treadle.analysis.scoping import check_scopes
 from treadle.arith.analyzer import prove
 from treadle.errors import ScriptError
 from treadle.ir.expr import Buffer, Const, Expr, Var, static
-from treadle.ir.graph import Binding, Constant, Graph, KernelCall, Value
+from treadle.ir.graph import Binding, Graph, KernelCall
 from treadle.ir.module import Module
 from treadle.ir.printer import print_script
 from treadle.ir.stmt import AxisKind, Block, For, PrimFunc, Stmt, Store
@@ -99,19 +100,10 @@ def _leaves(site: Site, offset: Expr, extent: Expr) -> bool:
 
 
 def _verify_graph(graph: Graph, mod: Module | None) -> None:
-    defined: set[Value] = set(graph.params)
-    for binding in graph.bindings:
-        for arg in binding.call.args:
-            if arg not in defined and not isinstance(arg, Constant):
-                raise ScriptError(f"{arg.name} is used before it is defined")
-        if not defined.isdisjoint(binding.results):
-            raise ScriptError(f"{binding.results[0].name} is defined twice")
-        defined.update(binding.results)
+    check_scopes(graph)
+    for binding in graph.all_bindings:
         if isinstance(binding.call, KernelCall) and mod is not None:
             _check_kernel_call(binding, binding.call, mod[binding.call.kernel])
-    for output in graph.outputs:
-        if output not in defined and not isinstance(output, Constant):
-            raise ScriptError(f"the output {output.name} is never defined")
 
 
 def _check_kernel_call(binding: Binding, call: KernelCall, func: PrimFunc | Graph) -> None:

@@ -20,7 +20,8 @@ from treadle.ir.graph import Binding, Constant, Graph, KernelCall, Value
 from treadle.ir.module import Module
 from treadle.ir.names import NameSupply
 from treadle.ir.printer import print_script
-from treadle.lowering.host import Launch, Place, host_for_graph
+from treadle.lowering.host import host_for_graph
+from treadle.lowering.launches import Launch, Place
 from treadle.lowering.memory import storage_owners
 from treadle.runtime.artifact import Artifact, ArtifactWriter
 from treadle.runtime.native import compile_object
@@ -37,8 +38,8 @@ class Reused:
 
 
 def kernel_calls(graph: Graph) -> list[tuple[Binding, KernelCall]]:
-    """In the order in which they run."""
-    return [(binding, binding.call) for binding in graph.bindings if isinstance(binding.call, KernelCall)]
+    """In the order in which they are written, those in regions too."""
+    return [(binding, binding.call) for binding in graph.all_bindings if isinstance(binding.call, KernelCall)]
 
 
 class Assembler:
@@ -67,7 +68,8 @@ class Assembler:
             args = tuple(call.args[arg] if isinstance(arg, int) else Place(*arg) for arg in kernel["args"])
             launches.append(Launch(binding, unit.record["name"], unit.interface, args))
         segment_bytes = [*(segment.nbytes for segment in self._reused.weights), writer.weight_bytes]
-        host = host_for_graph(self._mod["main"], launches, segment_bytes)
+        plain = {c: Place(*record["place"]) for c, record in zip(numbers, constants) if "unpack" not in record}
+        host = host_for_graph(self._mod["main"], launches, plain, segment_bytes)
         host_code = compile_object(emit_llvm(host.functions, self._target), self._target, optimize=False)
 
         manifest = Manifest(

@@ -99,7 +99,7 @@ Item = TypeVar("Item", bound=_Named)
 
 
 class ByKernel(Sequence[Item], Generic[Item]):
-    """An item for each kernel in the order in which they run, found by position or by name."""
+    """An item for each kernel in the graph's order, found by position or by name."""
 
     def __init__(self, items: Iterable[Item]) -> None:
         self._by_name = {item.name: item for item in items}

@@ -28,7 +28,7 @@ class KernelRecord(TypedDict):
     nodes: list[str]
     unit: int
     args: list[int | Sequence[int]]
-    """Each the position of an argument of the graph's call, or the place of a weight."""
+    """Each the position of an argument of the graph's call, or the place of a packed weight."""
 
 
 class ConstantRecord(TypedDict):

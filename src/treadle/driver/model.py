@@ -56,7 +56,7 @@ class Model:
 
     @property
     def kernels(self) -> ByKernel[Kernel]:
-        """In the order in which they run, and by name."""
+        """In the order in which they run, or with branches and loops that of `mod`'s script; and by name."""
         return self._contents.kernels
 
     @cached_property
@@ -101,6 +101,8 @@ class Model:
             # Of outputs that share a name, the last is the one that `run` returns.
             positions = {name: index for index, name in enumerate(self._output_names)}
             for name in out:
+                if self.outputs[positions[name]].is_from_data:
+                    raise InputError(f"the shape of {name!r} depends on data, so it cannot be in `out`; leave it out")
                 outputs[positions[name]] = out[name]
         return self._program.prepare([*(feeds[name] for name in self._input_names), *outputs])
 

@@ -16,13 +16,16 @@ from treadle.driver.kernels import ByKernel, Contents
 from treadle.ir.expr import Buffer, Cast, Const, Expr, Load, Select, Var, product, static
 from treadle.ir.stmt import Body, For, PrimFunc, Store
 from treadle.ir.visit import bodies, own_expressions, subexpressions, substitute
-from treadle.lowering.host import bind_sizes
+from treadle.lowering.launches import bind_sizes
 from treadle.runtime.program import Call, Program
 
 
 @dataclass(frozen=True)
 class KernelProfile:
-    """`flops` are the float operations as the kernel is defined, and `bytes` are those of its arguments and results."""
+    """`flops` are the float operations as the kernel is defined, and `bytes` are those of its arguments and results.
+
+    Each figure covers all the kernel's launches in one run. The work is given as 0 where its sizes come from data.
+    """
 
     name: str
     ops: tuple[str, ...]
@@ -61,19 +64,22 @@ class Profile(ByKernel[KernelProfile]):
 
 def profile_call(contents: Contents, program: Program, call: Call, repeat: int) -> Profile:
     require_positive("repeat", repeat)
-    nanoseconds = np.zeros((1 + repeat, len(contents.kernels)), np.int64)
-    for times in nanoseconds:
+    runs = np.zeros((1 + repeat, len(contents.kernels), 2), np.int64)
+    for times in runs:
         program.run(call, times)
-    medians = np.median(nanoseconds[1:], axis=0) / 1e9  # the first run warms up
+    medians = np.median(runs[1:, :, 0], axis=0) / 1e9  # the first run warms up
 
     graph = contents.mod["main"]
     dimensions = (pair for value, shape in zip(graph.params, call.layout.shapes) for pair in zip(value.shape, shape))
     known: dict[Var, Expr] = {var: Const(size) for var, size in dimensions if isinstance(var, Var)}
     rows = []
-    for kernel, (binding, step), seconds in zip(contents.kernels, kernel_calls(graph), medians):
+    for kernel, (binding, step), seconds, launches in zip(
+        contents.kernels, kernel_calls(graph), medians, runs[0, :, 1]
+    ):
         sizes = bind_sizes(kernel.func, binding, (*step.args, *binding.results))
         work = _count_work(kernel.func, {var: substitute(size, known) for var, size in sizes.items()})
-        rows.append(KernelProfile(kernel.name, kernel.ops, float(seconds), *work))
+        counted = int(launches) if graph.last_size(sizes.values()) is None else 0
+        rows.append(KernelProfile(kernel.name, kernel.ops, float(seconds), *(amount * counted for amount in work)))
     return Profile(rows)
 
 

@@ -50,7 +50,9 @@ class Packing:
     @cached_property
     def native(self) -> Function | None:
         """It runs on this machine, whatever the model is compiled for. Optimizing it would cost more than it saved."""
-        return self.prepare and Function(self.prepare, Target(), "prepare", self.threads, optimize=False)
+        if self.prepare is None:
+            return None
+        return Function(self.prepare, Target(), "prepare", self.threads, optimize=False)
 
 
 def compile_unit(

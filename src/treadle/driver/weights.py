@@ -14,7 +14,7 @@ from treadle.driver.manifest import ConstantRecord, parse_script
 from treadle.driver.unit import Packing
 from treadle.ir.expr import Buffer, as_indices, static
 from treadle.ir.graph import Constant, TensorType, Value
-from treadle.lowering.host import Place
+from treadle.lowering.launches import Place
 from treadle.runtime.artifact import ArtifactWriter
 
 
@@ -32,19 +32,20 @@ class WeightStore:
         key = id(packing), sources
         if key not in self._packed:
             self._packed[key] = self._pack(packing, args)
-        kept = [self._plain(arg) if isinstance(arg := args[index], Constant) else index for index in packing.kept]
-        return [*self._packed[key], *kept]
+        for index in packing.kept:
+            if isinstance(arg := args[index], Constant):
+                self._store_plain(arg)
+        return [*self._packed[key], *packing.kept]
 
     def record(self, constant: Constant) -> ConstantRecord:
         """How to get a constant back. It is stored now if that cannot be done from what the kernels read."""
         if constant not in self._records:
-            self._plain(constant)
+            self._store_plain(constant)
         return self._records[constant]
 
-    def _plain(self, constant: Constant) -> Sequence[int]:
+    def _store_plain(self, constant: Constant) -> None:
         if constant not in self._records or "unpack" in self._records[constant]:
             self._records[constant] = _describe(constant, self._add(constant.numpy()))
-        return self._records[constant]["place"]
 
     def _pack(self, packing: Packing, args: Sequence[Value]) -> list[Place]:
         if packing.native is None:

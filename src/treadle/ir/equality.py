@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import ScriptError
+from treadle.ir.closures import open_regions
 from treadle.ir.expr import Binary, Buffer, Call, Const, Element, Expr, SizeVar, Text, Var
-from treadle.ir.graph import Binding, Constant, Graph, OpCall, Value
+from treadle.ir.graph import Binding, Constant, Graph, KernelCall, OpCall, SizeCall, Value
 from treadle.ir.module import Module
 from treadle.ir.stmt import (
     SCHEDULED,
@@ -40,7 +41,7 @@ def structural_equal(a: Any, b: Any) -> bool:
     """Whether two expressions, statements, functions or modules are the same but for names.
 
     The names of a module's functions count. Declared regions, the mark of a hand schedule and the sources of
-    bindings do not.
+    bindings do not, nor does the order in which tensors are passed to the regions of a branch or a loop.
     """
     return a is b or _describe(a, exact=False) == _describe(b, exact=False)
 
@@ -116,7 +117,8 @@ class _Description:
                 return "kernel", params, self.attribute(attrs), self.attribute(node.annotations), self._body(node.body)
             case Graph():
                 attrs = {key: value for key, value in node.attrs.items() if key not in _LABELS}
-                params, checks = tuple(map(self._use, node.params)), self._body(node.requirements)
+                params, groups = tuple(map(self._use, node.params)), node.by_last_size(node.requirements)
+                checks = self._body(tuple(check for group in groups.values() for check in group))
                 bindings = tuple(map(self._binding, node.bindings))
                 return "graph", params, checks, bindings, tuple(map(self._value, node.outputs)), self.attribute(attrs)
             case Stmt():
@@ -236,9 +238,14 @@ class _Description:
         return None if value is None else self._use(value)
 
     def _binding(self, binding: Binding) -> tuple:
-        call = binding.call
+        call, args = binding.call, binding.call.args
+        callee: tuple
         if isinstance(call, OpCall):
             callee = "operator", call.op.name, self.attribute(call.attrs)
-        else:
+        elif isinstance(call, KernelCall):
             callee = "kernel", call.kernel, self._exprs(call.sizes)
-        return callee, tuple(map(self._value, call.args)), tuple(map(self._bind, binding.results))
+        elif isinstance(call, SizeCall):
+            callee = "size", self._use(call.size)
+        else:
+            callee, args = (type(call).__name__, *map(self.node, open_regions(call))), args[: call.carried or 1]
+        return callee, tuple(map(self._value, args)), tuple(map(self._bind, binding.results))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -13,8 +13,11 @@ from typing import Any
 import numpy as np
 
 from treadle import dtype as dt
-from treadle.ir.expr import Expr, as_indices, product, static
+from treadle.ir.expr import Expr, SizeVar, Var, as_indices, product, static
 from treadle.ir.stmt import Assert, PrimFunc, Printable
+
+LARGEST_SIZE = 2**48
+"""Of a size that comes from data. No memory holds more, and sums of such sizes do not wrap."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Constant(Value):
 
     def numpy(self) -> np.ndarray:
         """The elements, contiguous, aligned and in native byte order. The caller must not write to them."""
-        return np.require(self._fetch(), dt.to_numpy(self.dtype), "CA")
+        return np.require(self._fetch(), dt.to_numpy(self.dtype), ["C", "A"])
 
     @cached_property
     def digest(self) -> str:
@@ -130,11 +133,50 @@ class KernelCall:
 
 
 @dataclass(frozen=True, eq=False)
+class SizeCall:
+    """Defines `size`, for the rest of its graph, as the one integer in its one argument. It has no results."""
+
+    args: tuple[Value, ...]
+    size: SizeVar
+
+
+@dataclass(frozen=True, eq=False)
+class RegionCall:
+    """Control flow. Each region has a parameter for each of `args`, and reads no other tensor but constants.
+
+    A region may use the sizes around it. The first argument is the condition: one bool.
+    """
+
+    args: tuple[Value, ...]
+    regions: tuple[Graph, ...]
+
+    @property
+    def carried(self) -> int:
+        """How many of the first parameters change from run to run of a region. The rest are their arguments."""
+        return 0
+
+
+class IfCall(RegionCall):
+    """The outputs of the first region if the condition holds, and else those of the second, of the same types."""
+
+
+class WhileCall(RegionCall):
+    """While the condition holds, the outputs of the one region replace the first arguments, the condition among them.
+
+    The results are what those arguments are in the end. Their types never change.
+    """
+
+    @property
+    def carried(self) -> int:
+        return len(self.regions[0].outputs)
+
+
+@dataclass(frozen=True, eq=False)
 class Binding:
     """Names the results of a call; several make a tuple. `sources` are the model's nodes that it came from."""
 
     results: tuple[Value, ...]
-    call: OpCall | KernelCall
+    call: OpCall | KernelCall | SizeCall | RegionCall
     sources: tuple[str, ...] = ()
 
     @property
@@ -142,12 +184,16 @@ class Binding:
         (only,) = self.results
         return only
 
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return self.call.regions if isinstance(self.call, RegionCall) else ()
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph(Printable):
-    """A function over tensors. Its symbolic sizes are bound from the shapes of its parameters.
+    """A function over tensors. Its symbolic sizes are bound from the shapes of its parameters, or from data.
 
-    `requirements` are conditions on those sizes, checked before anything runs.
+    `requirements` are conditions on those sizes, each checked as soon as its sizes are known.
     """
 
     params: tuple[Value, ...]
@@ -173,3 +219,31 @@ class Graph(Printable):
     @cached_property
     def constants(self) -> tuple[Constant, ...]:
         return tuple(value for value in dict.fromkeys((*self.consumers, *self.outputs)) if isinstance(value, Constant))
+
+    @cached_property
+    def all_bindings(self) -> tuple[Binding, ...]:
+        """Its own and those of its regions, in the order in which they are written."""
+        bindings: list[Binding] = []
+        for binding in self.bindings:
+            bindings.append(binding)
+            for region in binding.regions:
+                bindings += region.all_bindings
+        return tuple(bindings)
+
+    @cached_property
+    def data_sizes(self) -> Mapping[Var, int]:
+        """The sizes that it and its regions bind from data, numbered in order."""
+        sizes = (binding.call.size for binding in self.all_bindings if isinstance(binding.call, SizeCall))
+        return {size: number for number, size in enumerate(sizes)}
+
+    def last_size(self, exprs: Iterable[Expr]) -> Var | None:
+        """The size after whose binding all of `exprs` are known. None if they are known when the graph starts."""
+        awaited = (var for expr in exprs for var in expr.vars if var in self.data_sizes)
+        return max(awaited, key=self.data_sizes.__getitem__, default=None)
+
+    def by_last_size(self, checks: Iterable[Assert]) -> dict[Var | None, list[Assert]]:
+        """The checks that can be made at the start, and after the binding of each size."""
+        groups: dict[Var | None, list[Assert]] = {size: [] for size in (None, *self.data_sizes)}
+        for check in checks:
+            groups[self.last_size((check.condition, *check.values))].append(check)
+        return groups

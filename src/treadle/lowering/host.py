@@ -5,39 +5,20 @@ They have no blocks and need no bounds checks, so they go straight to a back end
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 from treadle import dtype as dt
 from treadle.analysis.accesses import written_buffers
-from treadle.arith.analyzer import prove
 from treadle.errors import UnsupportedError
-from treadle.ir.expr import ZERO, Address, Buffer, Call, Const, Expr, SizeVar, Text, Var, cast
-from treadle.ir.graph import Binding, Graph, KernelCall, Value
+from treadle.ir.expr import ZERO, Buffer, Const, Expr, SizeVar, Var
+from treadle.ir.graph import Constant, Graph, KernelCall
 from treadle.ir.names import NameSupply
-from treadle.ir.stmt import Allocate, Assert, Evaluate, PrimFunc, Stmt, Store
-from treadle.ir.visit import substitution
-from treadle.lowering.memory import greatest, plan_memory, storage_owners
+from treadle.ir.stmt import Allocate, Assert, PrimFunc, Stmt, Store
+from treadle.lowering.launches import Launch, Place
+from treadle.lowering.sequencing import Sequencer
 from treadle.runtime.signature import Dimension, Parameter, Signature
-
-
-class Place(NamedTuple):
-    """Where a weight is: in which of the host function's arrays of weights, and how many bytes in."""
-
-    segment: int
-    offset: int
-
-
-@dataclass(frozen=True)
-class Launch:
-    """How a binding is run: by the lowered function `func`, compiled as `name`, on `args` and then its results."""
-
-    binding: Binding
-    name: str
-    func: PrimFunc
-    args: tuple[Value | Place, ...]
 
 
 @dataclass(frozen=True)
@@ -61,101 +42,53 @@ def host_for_func(func: PrimFunc, name: str) -> Host:
     return _host(name, func, func.params, written, checks, func.attrs["workspace"], f"{name}_measure")
 
 
-def host_for_graph(graph: Graph, launches: Sequence[Launch], segment_bytes: Sequence[int]) -> Host:
+def host_for_graph(
+    graph: Graph, launches: Sequence[Launch], weights: Mapping[Constant, Place], segment_bytes: Sequence[int]
+) -> Host:
     """The function takes the graph's inputs, its outputs, the arrays of weights and then the sizes.
 
-    Its workspace holds the intermediate tensors, and after them the scratch that each kernel uses in turn.
+    For an output whose shape depends on data it takes an array in which to report it, as `Parameter` describes.
     """
     inputs = [Buffer(value.name, value.shape, value.dtype) for value in graph.params]
     outputs = [Buffer(name, value.shape, value.dtype) for name, value in zip(graph.output_names, graph.outputs)]
     segments = [Buffer(f"weights{index}", (Const(size),), "uint8") for index, size in enumerate(segment_bytes)]
-    _require_known_sizes(graph, PrimFunc(tuple(inputs), ()).implicit_sizes)
+    _require_known_sizes(graph, {*PrimFunc(tuple(inputs), ()).implicit_sizes, *graph.data_sizes})
+    reports = {
+        output: Buffer(output.name, (Const(1 + len(output.shape)),), dt.INDEX)
+        for output in outputs
+        if graph.last_size(output.shape) is not None
+    }
+    arrays = zip((*graph.params, *graph.outputs), (*inputs, *outputs))
+    given = {value: array for value, array in arrays if array not in reports}
+    sequencer = Sequencer(graph, launches, given, weights, segments)
+    checks, body = sequencer.lower(graph)
+    for value, output in zip(graph.outputs, outputs):
+        if output in reports:
+            facts = enumerate((sequencer.offset(value), *value.shape))
+            body += (Store(reports[output], (Const(index),), fact) for index, fact in facts)
 
-    owners, plan = storage_owners(graph), plan_memory(graph)
-    arena = Buffer("arena", (plan.size,), "uint8")
-    addresses = {value: Address(arena, (offset,)) for value, offset in plan.offsets.items()}
-    for value, buffer in zip((*graph.params, *graph.outputs), (*inputs, *outputs)):
-        addresses[owners.get(value, value)] = Address(buffer, (ZERO,) * len(buffer.shape))
-
-    def address(arg: Value | Place) -> Expr:
-        if isinstance(arg, Place):
-            return Address(segments[arg.segment], (Const(arg.offset),))
-        return addresses[owners.get(arg, arg)]
-
-    calls: list[Stmt] = []
-    checks = [*graph.requirements, *_sign_checks(graph)]
-    for view, owner in owners.items():
-        counts = owner.type.size, view.type.size
-        checks.append(Assert(counts[0] == counts[1], "a tensor of {0} elements cannot be reshaped to {1}", counts))
-    scratch = []
-    for launch in launches:
-        func, args = launch.func, (*launch.args, *launch.binding.results)
-        sizes = bind_sizes(func, launch.binding, args)
-        checks += _shape_checks(launch, args, sizes)
-        scratch.append(substitution(sizes)(func.attrs["workspace"]))
-        operands: dict[Buffer | Var, Expr] = dict([*zip(func.buffers, map(address, args)), *sizes.items()])
-        passed = [operands[param] for param in (*func.params, *func.implicit_sizes)]
-        calls.append(Evaluate(Call("call_kernel", (Text(launch.name), Address(arena, (plan.size,)), *passed), "int32")))
-
-    main = PrimFunc((*inputs, *outputs, *segments), (*plan.lets, Allocate(arena, ZERO), *calls))
-    measuring = [*_unproved(checks), *plan.lets]
+    lets, passed = sequencer.plans[None].lets, (reports.get(output, output) for output in outputs)
+    main = PrimFunc((*inputs, *passed, *segments), (*lets, Allocate(sequencer.arena, ZERO), *body))
     measure_name = NameSupply(launch.name for launch in launches).fresh("main_measure")
-    workspace = plan.size + greatest(scratch)
-    return _host("main", main, (*inputs, *outputs), set(outputs), measuring, workspace, measure_name)
+    workspace = sequencer.arena_bytes(None)
+    params = (*inputs, *outputs)
+    return _host("main", main, params, set(outputs), [*checks, *lets], workspace, measure_name, graph.data_sizes)
 
 
-def bind_sizes(func: PrimFunc, binding: Binding, args: Sequence[Value | Place]) -> dict[Var, Expr]:
-    """A kernel's scalars and implicit sizes in terms of the graph's sizes, given a tensor for each of its buffers."""
-    assert isinstance(binding.call, KernelCall)
-    scalars = [param for param in func.params if isinstance(param, Var)]
-    sizes = {var: cast(value, var.dtype) for var, value in zip(scalars, binding.call.sizes)}
-    for _, declared, given in _dimensions(func, args):
-        if isinstance(declared, Var):
-            sizes.setdefault(declared, given)
-    return sizes
-
-
-def _dimensions(func: PrimFunc, args: Sequence[Value | Place]) -> Iterator[tuple[Buffer, Expr, Expr]]:
-    """Each size, stride and offset that a buffer declares, beside that of the dense tensor passed for it."""
-    for buffer, arg in zip(func.buffers, args):
-        shape = buffer.shape if isinstance(arg, Place) else arg.shape
-        pairs = list(zip(buffer.shape, shape))
-        if buffer.strides:
-            pairs += zip(buffer.strides, Buffer("dense", shape).element_strides)
-        if buffer.elem_offset is not None:
-            pairs.append((buffer.elem_offset, ZERO))
-        yield from ((buffer, declared, given) for declared, given in pairs)
-
-
-def _shape_checks(launch: Launch, args: Sequence[Value | Place], sizes: Mapping[Var, Expr]) -> Iterator[Assert]:
-    in_graph = substitution(sizes)
-    for buffer, declared, given in _dimensions(launch.func, args):
-        if (wanted := in_graph(declared)) is not given:
-            message = f"kernel {launch.name} needs {declared} in {buffer.name} to be {{0}}, but its tensor has {{1}}"
-            yield Assert(wanted == given, message, (wanted, given))
-
-
-def _sign_checks(graph: Graph) -> Iterator[Assert]:
-    first_users = {size: value for binding in graph.bindings[::-1] for value in binding.results for size in value.shape}
-    for size, value in first_users.items():
-        if not isinstance(size, Const):
-            yield Assert(
-                size >= 0, f"the inputs are too small: dimension {size} of {value.name} would be {{0}}", (size,)
-            )
-
-
-def _unproved(checks: Iterable[Assert]) -> list[Assert]:
-    first: dict[Expr, Assert] = {}
-    for check in checks:
-        first.setdefault(check.condition, check)
-    return [check for condition, check in first.items() if not prove(condition)]
-
-
-def _require_known_sizes(graph: Graph, known: Sequence[Var]) -> None:
-    for value in (*graph.params, *graph.producers):
-        if unknown := {var for size in value.shape for var in size.vars}.difference(known):
+def _require_known_sizes(graph: Graph, known: set[Var]) -> None:
+    def require(what: str, exprs: Iterable[Expr]) -> None:
+        if unknown := {var for expr in exprs for var in expr.vars} - known:
             names = ", ".join(sorted(var.name for var in unknown))
-            raise UnsupportedError(f"the shape of {value.name} depends on {names}, which is no dimension of an input")
+            raise UnsupportedError(f"{what} depends on {names}, which is no dimension of an input")
+
+    for each in (graph, *(region for binding in graph.all_bindings for region in binding.regions)):
+        for value in (*each.params, *each.producers):
+            require(f"the shape of {value.name}", value.shape)
+        for requirement in each.requirements:
+            require("an assertion", (requirement.condition, *requirement.values))
+    for binding in graph.all_bindings:
+        if isinstance(binding.call, KernelCall):
+            require(f"the call of {binding.call.kernel}", binding.call.sizes)
 
 
 def _host(
@@ -166,14 +99,18 @@ def _host(
     checks: Sequence[Stmt],
     workspace: Expr,
     measure_name: str,
+    data_sizes: Collection[Var] = (),
 ) -> Host:
     """Describes the `params` that a caller passes, and adds the function that works out the rest of their sizes."""
     supply = NameSupply()
     computed: list[Expr] = []
 
+    def is_from_data(size: Expr) -> bool:
+        return any(var in data_sizes for var in size.vars)
+
     @cache
     def size_name(size: Expr) -> str:
-        if not isinstance(size, Var):
+        if not isinstance(size, Var) and not is_from_data(size):
             computed.append(size)
         return supply.fresh(size.name if isinstance(size, Var) else str(size))
 
@@ -188,13 +125,14 @@ def _host(
             tuple(map(dimension, param.shape)),
             param.dtype,
             is_written=param in written,
+            is_from_data=any(map(is_from_data, param.shape)),
             strides=tuple(map(dimension, param.strides)) if param.strides else None,
             elem_offset=0 if param.elem_offset is None else dimension(param.elem_offset),
         )
 
     parameters = tuple(map(describe, params))
     implicit = tuple(map(size_name, func.implicit_sizes))
-    signature = Signature(name, measure_name, parameters, implicit, tuple(map(size_name, computed)))
+    signature = Signature(name, measure_name, parameters, implicit, tuple(map(size_name, computed)), len(data_sizes))
 
     results = Buffer("results", (Const(1 + len(computed)),), dt.INDEX)
     stores = [Store(results, (Const(index),), size) for index, size in enumerate((workspace, *computed))]

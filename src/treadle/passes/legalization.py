@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle import te
 from treadle.ir.expr import ONE, Const, Expr, Var
-from treadle.ir.graph import Binding, Constant, Graph, KernelCall, OpCall, OpKind, Value
+from treadle.ir.graph import Binding, Constant, Graph, KernelCall, OpCall, OpKind, RegionCall, Value, WhileCall
 from treadle.ir.module import Module
 from treadle.ir.names import NameSupply
 from treadle.ir.stmt import PrimFunc
@@ -21,7 +21,10 @@ MAX_NAMED_OPERATORS = 8
 
 
 def fuse_and_legalize(mod: Module) -> Module:
-    """Leaves in each graph only calls of kernels and reshapes, which are views. Each output has memory of its own."""
+    """Leaves in each graph no operators but reshapes, which are views.
+
+    Each output of a graph or a region has memory of its own, and so has each tensor that a loop starts from.
+    """
     kernels = _Kernels(mod)
     graphs = {name: kernels.legalize(func) for name, func in mod.functions.items() if isinstance(func, Graph)}
     others = {name: func for name, func in mod.functions.items() if name not in graphs}
@@ -33,7 +36,8 @@ class _Kernels:
 
     def __init__(self, mod: Module) -> None:
         self.functions: dict[str, PrimFunc] = {}
-        self._names = NameSupply(mod)
+        self._mod, self._names = mod, NameSupply(mod)
+        self._called: set[str] = set()
         self._by_key: dict[Hashable, PrimFunc] = {}
 
     def legalize(self, graph: Graph) -> Graph:
@@ -45,9 +49,17 @@ class _Kernels:
             if kind_of(last) is OpKind.RESHAPE:
                 storage[last.result] = storage.get(last.call.args[0], last.call.args[0])
                 bindings.append(last)
+            elif isinstance(last.call, WhileCall):  # where its results are depends on the number of iterations
+                args = list(last.call.args)
+                for position, arg in enumerate(args[: last.call.carried]):
+                    is_shared = len(graph.consumers[arg]) > 1 or last.call.args.count(arg) > 1 or arg in graph.outputs
+                    if is_shared or arg not in unclaimed:
+                        bindings.append(self._copy(arg))
+                        args[position] = bindings[-1].result
+                bindings.append(self._legalized([replace(last, call=replace(last.call, args=tuple(args)))]))
             else:
                 unclaimed.update(last.results)
-                bindings.append(last if isinstance(last.call, KernelCall) else self._call_group(group))
+                bindings.append(self._legalized(group))
         outputs = []
         for output in graph.outputs:
             if storage.get(output, output) in unclaimed:
@@ -57,6 +69,21 @@ class _Kernels:
                 bindings.append(self._copy(output))
                 outputs.append(bindings[-1].result)
         return replace(graph, bindings=tuple(bindings), outputs=tuple(outputs))
+
+    def _legalized(self, group: Sequence[Binding]) -> Binding:
+        last = group[-1]
+        match call := last.call:
+            case OpCall():
+                return self._call_group(group)
+            case RegionCall():
+                return replace(last, call=replace(call, regions=tuple(map(self.legalize, call.regions))))
+            case KernelCall(name) if name in self._called:
+                alias = self._names.fresh(name)
+                self.functions[alias] = self._mod[name]
+                return replace(last, call=replace(call, kernel=alias))
+            case KernelCall(name):
+                self._called.add(name)
+        return last
 
     def _call_group(self, group: Sequence[Binding]) -> Binding:
         sources = tuple(dict.fromkeys(source for binding in group for source in binding.sources))

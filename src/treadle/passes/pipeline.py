@@ -9,16 +9,19 @@ from treadle.ir.module import Module
 from treadle.passes.batch_norm_folding import fold_batch_norms
 from treadle.passes.common_subexpressions import eliminate_common_subexpressions
 from treadle.passes.constant_folding import fold_constants
+from treadle.passes.control_flow import transform_with_regions
 from treadle.passes.dead_code import eliminate_dead_code
 from treadle.passes.layout import choose_layout
 from treadle.passes.legalization import fuse_and_legalize
 from treadle.passes.recording import run_pass
+from treadle.passes.reshape_checks import require_reshape_counts
 from treadle.passes.reshape_sinking import sink_reshapes
 from treadle.passes.simplification import simplify_graph
 from treadle.target import Target, as_target
 
 GRAPH_PASSES = (
     eliminate_dead_code,
+    require_reshape_counts,
     fold_constants,
     simplify_graph,
     eliminate_common_subexpressions,
@@ -33,7 +36,7 @@ GRAPH_PASSES = (
 def get_pipeline(target: Target | str = "cpu", precision: str = "float32") -> Callable[[Module], Module]:
     """The function that optimises a module's graphs and turns their operators into kernels, not yet scheduled.
 
-    Calls of kernels and the module's `PrimFunc`s are left as they are, so a second run changes nothing.
+    A kernel that the graph calls already is never fused or changed, so a second run changes nothing.
     """
     as_target(target)  # every CPU gets the same passes, but a malformed target is refused here
     if precision != "float32":
@@ -48,5 +51,8 @@ def _run(mod: Module) -> Module:
 
 
 def _on_graphs(transform: Callable[[Graph], Graph], mod: Module) -> Module:
-    functions = {name: transform(func) if isinstance(func, Graph) else func for name, func in mod.functions.items()}
+    functions = {
+        name: transform_with_regions(transform, func) if isinstance(func, Graph) else func
+        for name, func in mod.functions.items()
+    }
     return Module(functions, mod.attrs)

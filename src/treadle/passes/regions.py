@@ -1,9 +1,9 @@
 """Finding runs of calls that can become one kernel: they have one result, and no other value is seen outside."""
 
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from treadle.ir.graph import Binding, Graph, OpCall, OpKind, Value
+from treadle.ir.graph import Binding, Graph, OpCall, OpKind, SizeCall, Value
 from treadle.ops.operator import TensorOperator
 
 MAX_CALLS = 40
@@ -15,7 +15,7 @@ _READS = {OpKind.RESHAPE: 2, OpKind.INJECTIVE: 4, OpKind.GATHER: 2}
 
 
 def kind_of(binding: Binding) -> OpKind:
-    """How a binding fuses. A kernel, a call with several results and an operator given as loops do not."""
+    """How a binding fuses. Only an operator with one result and a `te` definition does at all."""
     call = binding.call
     if isinstance(call, OpCall) and isinstance(call.op, TensorOperator) and len(binding.results) == 1:
         return call.op.kind
@@ -42,11 +42,21 @@ def fits_one_kernel(bindings: Sequence[Binding]) -> bool:
     return True
 
 
+def _read_past_a_size(graph: Graph) -> Iterator[Value]:
+    """The values that are made before the binding of a size and read after it. No kernel spans such a binding."""
+    recent: set[Value] = set()
+    for binding in graph.bindings:
+        yield from (arg for arg in binding.call.args if arg not in recent)
+        recent.update(binding.results)
+        if isinstance(binding.call, SizeCall):
+            recent.clear()
+
+
 class Dataflow:
-    """A graph, indexed for growing regions in it."""
+    """A graph, indexed for growing regions in it. Its `outputs` are the values that no region may hide."""
 
     def __init__(self, graph: Graph) -> None:
-        self.outputs = frozenset(graph.outputs)
+        self.outputs = frozenset((*graph.outputs, *_read_past_a_size(graph)))
         self.position = {binding: position for position, binding in enumerate(graph.bindings)}
         self._graph = graph
 

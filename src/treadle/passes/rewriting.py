@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from treadle.ir.graph import Binding, Graph, OpCall, Value
+from treadle.ir.graph import Binding, Graph, OpCall, SizeCall, Value
 from treadle.ops.operator import OPERATORS
 from treadle.passes.dead_code import eliminate_dead_code
 
@@ -22,7 +22,7 @@ _Sources: TypeAlias = "list[str | _Sources]"
 
 
 def rewrite(graph: Graph, *rules: Rule) -> Graph:
-    """The graph after the first rule that applies has replaced each call. Calls of kernels stay as they are."""
+    """The graph after the first rule that applies has replaced each call. Only operators are replaced."""
     return Rewriter(graph, rules).run()
 
 
@@ -82,7 +82,9 @@ class Rewriter:
             args = tuple(replaced.get(arg, arg) for arg in binding.call.args)
             sources: _Sources = [*binding.sources]
             self._readers.subtract(args)
-            self._current_name, self._unnamed = binding.results[0].name, set()
+            self._current_name, self._unnamed = binding.results[0].name if binding.results else "", set()
+            if isinstance(binding.call, SizeCall):  # no rule may take a call from before it
+                self._producers.clear()
             if args != binding.call.args:
                 binding = Binding(binding.results, replace(binding.call, args=args))
             results = self._add(binding, sources)

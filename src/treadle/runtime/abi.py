@@ -22,10 +22,15 @@ CONTEXT_FIELDS = (
     "error_value0",
     "error_value1",
     "error_value2",
-    # The latest launch.
+    # The launch that is running or has failed; else -1.
     "call_index",
-    # Null, or an i64 for each call_index, to which a launch adds the nanoseconds that it took.
+    # Null, or two i64 for each call_index, to which a launch adds the nanoseconds that it took, and 1.
     "times",
+    # i32 (ptr context, i64 block, i64 bytes, ptr result): stores in `result` the address of that many aligned bytes.
+    # They last until the same block is allocated again, in this call or a later one.
+    "allocate",
+    # For `allocate`: the address and the capacity of each block, at first both 0.
+    "blocks",
 )
 """The context's fields, of 8 bytes each."""
 

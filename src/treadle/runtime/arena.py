@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import weakref
 from contextlib import suppress
 
 from treadle.errors import InputError
@@ -10,9 +11,14 @@ _HUGE_PAGE = 2 << 20
 
 
 class Arena:
-    """Page-aligned memory that grows to the largest size asked of it, and goes back to the system when dropped."""
+    """Page-aligned memory that grows to the largest size asked of it, and goes back to the system when dropped.
 
-    def __init__(self) -> None:
+    So do its `blocks`: the table of what the context's `allocate` has handed out during calls.
+    """
+
+    def __init__(self, block_count: int = 0) -> None:
+        self.blocks = (ctypes.c_void_p * (2 * block_count))()
+        weakref.finalize(self, _free, self.blocks).atexit = False  # a daemon thread may still be in a call then
         self._memory: mmap.mmap | None = None
         self._address = self._size = 0
 
@@ -35,6 +41,11 @@ class Arena:
                 memory.madvise(mmap.MADV_HUGEPAGE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._memory, self._address, self._size = memory, start + -start % page, rounded
+
+
+def _free(blocks: ctypes.Array) -> None:
+    for address in blocks[::2]:
+        ctypes.CDLL(None).free(ctypes.c_void_p(address))
 
 
 def release_free_memory() -> None:

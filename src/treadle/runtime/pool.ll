@@ -1,4 +1,4 @@
-; The context's `parallel` and `launch`. pool.py fills in the names that follow a dollar sign.
+; The context's `parallel`, `launch` and `allocate`. pool.py fills in the names that follow a dollar sign.
 ;
 ; A job's iterations are cut into chunks, and each thread is dealt a contiguous share of them. It takes from the front
 ; of its own share, then from the back of the others'. The caller waits until every chunk is done, never for a thread
@@ -17,9 +17,12 @@
 @status = internal global i32 0, align 128
 @busy = internal global i32 0, align 128
 @workers = internal global i64 0
+@too_much = private constant [63 x i8] c"this call needs {0} bytes of working memory, which is too much\00"
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @sched_yield()
+declare i32 @posix_memalign(ptr, i64, i64)
+declare void @free(ptr)
 declare i32 @clock_gettime(i32, ptr)
 declare i64 @syscall(i64, ...)
 declare i64 @llvm.smin.i64(i64, i64)
@@ -293,17 +296,61 @@ entry:
   br i1 %untimed, label %plain, label %timed
 plain:
   %result = call i32 %function(ptr %context, ptr %workspace, ptr %args)
-  ret i32 %result
+  br label %ended
 timed:
   %start = call i64 @nanoseconds()
   %status = call i32 %function(ptr %context, ptr %workspace, ptr %args)
   %stop = call i64 @nanoseconds()
   %elapsed = sub i64 %stop, %start
-  %total.at = getelementptr i64, ptr %times, i64 %index
+  %total.at = getelementptr [2 x i64], ptr %times, i64 %index
   %total = load i64, ptr %total.at
   %sum = add i64 %total, %elapsed
   store i64 %sum, ptr %total.at
-  ret i32 %status
+  %runs.at = getelementptr i64, ptr %total.at, i64 1
+  %runs = load i64, ptr %runs.at
+  %runs.more = add i64 %runs, 1
+  store i64 %runs.more, ptr %runs.at
+  br label %ended
+ended:
+  %outcome = phi i32 [ %result, %plain ], [ %status, %timed ]
+  %succeeded = icmp eq i32 %outcome, 0
+  %blamed = select i1 %succeeded, i64 -1, i64 %index
+  store i64 %blamed, ptr %index.at
+  ret i32 %outcome
+}
+
+; A block only ever grows, so a loop or a later call that needs no more than before allocates nothing.
+define i32 @pool_allocate(ptr %context, i64 %block, i64 %bytes, ptr %result) nounwind {
+entry:
+  %blocks.at = getelementptr i64, ptr %context, i64 $blocks
+  %blocks = load ptr, ptr %blocks.at
+  %address.at = getelementptr [2 x i64], ptr %blocks, i64 %block
+  %capacity.at = getelementptr i64, ptr %address.at, i64 1
+  %address = load ptr, ptr %address.at
+  %capacity = load i64, ptr %capacity.at
+  %wanted = or i64 %bytes, 1  ; never 0, so that even an empty block has an address
+  %fits = icmp ule i64 %wanted, %capacity
+  br i1 %fits, label %reuse, label %grow
+reuse:
+  store ptr %address, ptr %result
+  ret i32 0
+grow:
+  call void @free(ptr %address)
+  store [2 x i64] zeroinitializer, ptr %address.at
+  %error = call i32 @posix_memalign(ptr %result, i64 $alignment, i64 %wanted)
+  %granted = icmp eq i32 %error, 0
+  br i1 %granted, label %record, label %refuse
+record:
+  %fresh = load ptr, ptr %result
+  store ptr %fresh, ptr %address.at
+  store i64 %wanted, ptr %capacity.at
+  ret i32 0
+refuse:
+  %message.at = getelementptr i64, ptr %context, i64 $error_message
+  store ptr @too_much, ptr %message.at
+  %value.at = getelementptr i64, ptr %context, i64 $error_value0
+  store i64 %bytes, ptr %value.at
+  ret i32 1
 }
 
 ; The child of a fork has none of the workers, and may have inherited a job half done.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from treadle.runtime.abi import symbol
 from treadle.runtime.arena import Arena
 from treadle.runtime.linker import Library
 from treadle.runtime.pool import Context, new_context
-from treadle.runtime.signature import Signature, Sizes, addressable, as_array, require_disjoint, scalar_slot
+from treadle.runtime.signature import Parameter, Signature, Sizes, addressable, as_array, require_disjoint, scalar_slot
 from treadle.target import Target
 
 ALLOCATE = object()
@@ -64,7 +64,9 @@ class Program:
         weights: Sequence[np.ndarray] = (),
         labels: Sequence[str] = (),
     ) -> None:
-        self.signature, self.target, self.threads = signature, target, threads
+        self.signature = replace(signature, parameters=tuple(map(_as_passed, signature.parameters)))
+        self.target, self.threads = target, threads
+        self._from_data = [(index, each) for index, each in enumerate(signature.parameters) if each.is_from_data]
         self._objects, self._weights, self._labels = objects, weights, labels
         self._weight_addresses = [_address(segment) for segment in weights]
         self._slots = ctypes.c_int64 * (len(signature.parameters) + len(weights) + len(signature.implicit))
@@ -114,17 +116,23 @@ class Program:
         return Call(layout, self._slots(*slots, *self._weight_addresses, *layout.implicit), given, passed)
 
     def run(self, call: Call, times: np.ndarray | None = None) -> None:
-        """Makes the native call. Each launch adds its nanoseconds to its element of `times`."""
+        """Makes the native call. Each launch adds its nanoseconds, and 1, to its row of `times`."""
         try:
             context, arena = self._idle.pop()
         except IndexError:
-            context, arena = new_context(self.threads), Arena()
+            context, arena = new_context(self.threads), Arena(self.signature.blocks)
+            context.blocks = ctypes.addressof(arena.blocks)
         try:
             context.times = 0 if times is None else _address(times)
             context.call_index = -1
-            if self._main(context, arena.reserve(call.layout.workspace_bytes), call.slots):
+            workspace = arena.reserve(call.layout.workspace_bytes)
+            if self._main(context, workspace, call.slots):
                 place = f"{self._labels[context.call_index]}: " if context.call_index >= 0 else ""
                 raise InputError(place + _message(context))
+            for index, parameter in self._from_data:
+                offset, *shape = call.passed[index].tolist()
+                array = call.given[index] = _allocate(parameter.name, tuple(shape), parameter.dtype)
+                ctypes.memmove(_address(array), workspace + offset, array.nbytes)
         finally:
             self._idle.append((context, arena))
         for parameter, given, passed in zip(self.signature.parameters, call.given, call.passed):
@@ -157,6 +165,10 @@ class Program:
         shapes = tuple(tuple(map(sizes.of, p.shape)) for p in signature.parameters)
         offsets = tuple(sizes.of(p.elem_offset) * dt.itemsize(p.dtype) for p in signature.parameters)
         return Layout(implicit, results[0], shapes, offsets)
+
+
+def _as_passed(parameter: Parameter) -> Parameter:
+    return Parameter(parameter.name, (1 + len(parameter.shape),), dt.INDEX) if parameter.is_from_data else parameter
 
 
 def _address(array: np.ndarray) -> int:

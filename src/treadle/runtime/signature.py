@@ -19,13 +19,18 @@ Dimension: TypeAlias = int | str
 
 @dataclass(frozen=True)
 class Parameter:
-    """An array, or a scalar if `is_scalar`. It is row-major unless it has `strides`, which count elements."""
+    """An array, or a scalar if `is_scalar`. It is row-major unless it has `strides`, which count elements.
+
+    An output whose shape `is_from_data` is left in the call's own memory. In its place the function takes an int64
+    array, and writes there the output's offset in bytes from the workspace, and then its shape.
+    """
 
     name: str
     shape: tuple[Dimension, ...]
     dtype: str
     is_written: bool = field(default=False, repr=False)
     is_scalar: bool = field(default=False, repr=False)
+    is_from_data: bool = field(default=False, repr=False)
     strides: tuple[Dimension, ...] | None = field(default=None, repr=False)
     elem_offset: Dimension = field(default=0, repr=False)
 
@@ -36,7 +41,7 @@ class Signature:
 
     The `implicit` sizes come from the arrays, and are passed after the parameters. The function named `measure` takes
     an int64 array, the implicit sizes and the integer scalars. It checks them, and writes the bytes of workspace
-    needed and then the `computed` sizes.
+    needed and then the `computed` sizes. The function itself may allocate `blocks` blocks more.
     """
 
     name: str
@@ -44,6 +49,7 @@ class Signature:
     parameters: tuple[Parameter, ...]
     implicit: tuple[str, ...]
     computed: tuple[str, ...]
+    blocks: int
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Signature:

@@ -16,9 +16,11 @@ from typing import Any
 
 from treadle.errors import ScriptError
 from treadle.ir.expr import ZERO, Buffer, Expr, binary, call, cast, select
+from treadle.ir.graph import Value
+from treadle.ops.operator import OPERATORS
 from treadle.script import regions
 from treadle.script.forms import Namespace, member
-from treadle.script.graph_scope import Tensor
+from treadle.script.graph_scope import Application
 from treadle.script.sandbox import Sandbox
 from treadle.script.source import Source
 
@@ -161,18 +163,22 @@ class Evaluator:
                 return slice(*(None if part is None else self.evaluate(part) for part in (lower, upper, step)))
             case ast.UnaryOp(ast.Not(), operand):
                 truth = self.evaluate(operand)
+                if isinstance(truth, Value):
+                    return Application(OPERATORS["logical_not"](truth))
                 return call("not", cast(truth, "bool")) if isinstance(truth, Expr) else not truth
             case ast.UnaryOp(op, operand):
                 return _UNARY[type(op)](self.evaluate(operand))
             case ast.Compare(left, ops, comparators):
                 operands = self._items([left, *comparators])
-                return self._logical("and", map(self.operate, ops, operands, operands[1:]))
+                return self._logical("and", map(self.complete, map(self.operate, ops, operands, operands[1:])))
             case ast.BoolOp(op, values):
                 return self._logical("and" if isinstance(op, ast.And) else "or", map(self.evaluate, values))
             case ast.IfExp(test, then, otherwise):
                 condition = self.evaluate(test)
                 if isinstance(condition, Expr):
                     return select(condition, self.evaluate(then), self.evaluate(otherwise))
+                if isinstance(condition, Value):
+                    raise ScriptError("a tensor can be the condition of an `if` statement or of R.where, but not here")
                 return self.evaluate(then if condition else otherwise)
             case ast.NamedExpr(target, value):
                 self.names[target.id] = result = self.evaluate(value)
@@ -189,11 +195,14 @@ class Evaluator:
     def _logical(self, op: str, operands: Iterator[Any]) -> Any:
         """Stops early, as Python does, for as long as the operands are Python values."""
         result = next(operands)
-        while isinstance(result, Expr | Tensor) or bool(result) == (op == "and"):
+        while isinstance(result, Expr | Value) or bool(result) == (op == "and"):
             operand = next(operands, operands)
             if operand is operands:
                 break
-            result = binary(op, result, operand) if isinstance(result, Expr | Tensor) else operand
+            if isinstance(result, Value):
+                result = self.complete(Application(OPERATORS[f"logical_{op}"](result, operand)))
+            else:
+                result = binary(op, result, operand) if isinstance(result, Expr) else operand
         return result
 
     def _attribute(self, owner: Any, name: str) -> Any:

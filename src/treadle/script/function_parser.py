@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from treadle.errors import ScriptError
 from treadle.ir.expr import Expr, as_expr, cast
+from treadle.ir.graph import Value
 from treadle.ir.stmt import Assert
 from treadle.script.evaluator import Evaluator
 from treadle.script.forms import Directive
@@ -61,6 +62,8 @@ class FunctionParser(Evaluator, ABC):
             raise ScriptError("an assertion's message is a string, or a tuple of one and the values for its {0}, {1}")
         if isinstance(condition, Expr):
             return Assert(cast(condition, "bool"), message, tuple(map(as_expr, values)))
+        if isinstance(condition, Value):
+            raise ScriptError("an assertion is about sizes, not tensors; R.size_from makes a size of a tensor")
         if not condition:
             raise ScriptError(message)
         return None

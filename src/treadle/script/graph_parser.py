@@ -3,21 +3,50 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import dtype as dt
-from treadle.arith.analyzer import equal
+from treadle.analysis.scoping import same_type
+from treadle.arith.analyzer import equal, prove
 from treadle.errors import ScriptError
-from treadle.ir.expr import Expr, SizeVar, as_index
-from treadle.ir.graph import Constant, Graph, Value
+from treadle.ir.closures import branch, loop
+from treadle.ir.expr import Expr, SizeVar, Var, as_index
+from treadle.ir.graph import Constant, Graph, SizeCall, Value
 from treadle.ir.stmt import Assert
+from treadle.ir.visit import substitute
+from treadle.ops.operator import OPERATORS
 from treadle.script.forms import Alias, Declaration, Directive
 from treadle.script.function_parser import FunctionParser
 from treadle.script.graph_scope import Application, GraphScope, TensorSpec, Variable
 from treadle.script.sandbox import Sandbox
 from treadle.script.source import LocatedError, Source
+
+
+@dataclass(frozen=True)
+class _Unusable:
+    """What a name means after a branch or a loop that did not leave it one tensor. `reason` follows the name."""
+
+    reason: str
+
+
+_IN_LOOP = _Unusable("is assigned only in a loop, which may never run; give it a value before the loop")
+
+
+@dataclass(frozen=True)
+class _Region:
+    """An arm of a branch or the body of a loop, still open: it reads the tensors around it directly."""
+
+    scope: GraphScope
+    requirements: list[Assert]
+    names: Mapping[str, Any]
+
+    def graph(self, outputs: Sequence[Value]) -> Graph:
+        graph = self.scope.finish(outputs, [output.name for output in outputs])
+        return replace(graph, requirements=tuple(self.requirements))
 
 
 class GraphParser(FunctionParser):
@@ -34,6 +63,9 @@ class GraphParser(FunctionParser):
         self._find_constant = find_constant
         self._graph = GraphScope()
         self._sizes: dict[str, SizeVar] = {}
+        self._bound_sizes: set[Var] = set()
+        self._matched: ChainMap[Var, Expr] = ChainMap()  # the sizes that `R.match_cast` has named
+        self._outside = len(self.names.maps) - 1  # how many of the scopes are not the function's own
         self._in_string = False
         self._unnamed: set[Value] = set()
         self._requirements: list[Assert] = []
@@ -42,6 +74,7 @@ class GraphParser(FunctionParser):
 
     def function(self, node: ast.FunctionDef) -> Graph:
         params = {arg.arg: self._parameter(arg, self.evaluate(type)) for arg, type in self.parameters(node)}
+        self._bound_sizes.update(var for param in params.values() for size in param.shape for var in size.vars)
         declared = None if node.returns is None else self.evaluate(node.returns)
         self.names.update({**self._sizes, **params})
         *body, last = node.body
@@ -95,6 +128,10 @@ class GraphParser(FunctionParser):
                 return replace(value, shape=tuple(self._size(s) if isinstance(s, str) else s for s in shape))
             case Directive("R.constant", key):
                 return self._find_constant(key)
+            case Directive("R.match_cast", (tensor, spec)):
+                return self._match_cast(tensor, spec)
+            case SizeVar():
+                return self._matched.get(value, value)
         return value
 
     def _size(self, text: str) -> Expr:
@@ -113,9 +150,15 @@ class GraphParser(FunctionParser):
 
     def look_up(self, name: str) -> Any:
         """In a string, a name that the function has not defined is a size, whatever it means outside."""
-        if self._in_string and name not in self.names.maps[0] and name != "T":
+        if self._in_string and name not in self._locals() and name != "T":
             return self._size_named(name)
-        return super().look_up(name)
+        value = super().look_up(name)
+        if isinstance(value, _Unusable):
+            raise ScriptError(f"{name} {value.reason}")
+        return value
+
+    def _locals(self) -> Mapping[str, Any]:
+        return ChainMap(*self.names.maps[: -self._outside])
 
     def _size_named(self, name: str) -> SizeVar:
         if name not in self._sizes:
@@ -136,8 +179,11 @@ class GraphParser(FunctionParser):
             case ast.If(test, body, otherwise):
                 condition = self.evaluate(test)
                 if isinstance(condition, Expr | Value):
-                    raise ScriptError("a graph cannot branch when it runs; R.where chooses between elements")
-                self.statements(body if condition else otherwise)
+                    self._branch(_condition(condition), body, otherwise)
+                else:
+                    self.statements(body if condition else otherwise)
+            case ast.While(test, body, []):
+                self._loop(test, body)
             case ast.Assert():
                 if requirement := self.assertion(node):
                     self._requirements.append(requirement)
@@ -165,11 +211,109 @@ class GraphParser(FunctionParser):
                 if item.dtype not in dt.INTEGERS:
                     raise ScriptError("the only scalars of a graph are its sizes, declared with T.int64()")
                 item = self._size_named(name)
+            elif isinstance(item, Directive) and item.spelling == "R.size_from":
+                item = self._bind_size(name, item.value)
             for result in _flatten(item):
                 if isinstance(result, Value) and result in self._unnamed:
                     self._unnamed.remove(result)
                     result.name = name
             self.names[name] = item
+
+    def _bind_size(self, name: str, tensor: Any) -> SizeVar:
+        if not isinstance(tensor, Value) or tensor.shape or tensor.dtype not in dt.INTEGERS:
+            raise ScriptError(f"R.size_from takes an integer tensor with no dimensions, not {tensor}")
+        size = self._size_named(name)
+        if size in self._bound_sizes or size in self._matched:  # as with a tensor, the name now means another
+            size = SizeVar(name)
+        self._bound_sizes.add(size)
+        self._graph.add(SizeCall((tensor,), size), ())
+        return size
+
+    def _match_cast(self, tensor: Any, spec: Any) -> Value:
+        """A size that is new becomes a name for the tensor's own. Each other one is required to be equal to that."""
+        if not isinstance(tensor, Value) or not isinstance(spec, TensorSpec):
+            raise ScriptError("R.match_cast takes a tensor and an R.Tensor")
+        wanted = tensor.shape if spec.shape is None else self._shape(spec.shape)
+        refusal = f"{tensor} can never match {spec.dtype or tensor.dtype}{list(wanted)}"
+        if (
+            len(wanted) != len(tensor.shape)
+            or spec.ndim not in (-1, len(wanted))
+            or spec.dtype not in (None, tensor.dtype)
+        ):
+            raise ScriptError(refusal)
+        for size, actual in zip(wanted, tensor.shape):
+            if isinstance(size, SizeVar) and size not in self._bound_sizes:
+                self._matched.setdefault(size, actual)
+        shape = self._shape(wanted)
+        for axis, (size, actual) in enumerate(zip(shape, tensor.shape)):
+            for var in size.vars - self._bound_sizes:
+                raise ScriptError(f"{var.name} has no value yet; R.match_cast can name only a whole dimension")
+            if prove(size != actual):
+                raise ScriptError(refusal)
+            if not equal(size, actual):
+                message = f"dimension {axis} of {tensor.name} is {{0}}, but is matched to {{1}}"
+                self._requirements.append(Assert(actual == size, message, (actual, size)))
+        return self.complete(Application(OPERATORS["reshape"](tensor, shape)))
+
+    def _shape(self, sizes: Sequence[Any]) -> tuple[Expr, ...]:
+        return tuple(substitute(as_index(size), self._matched) for size in sizes)
+
+    @contextmanager
+    def _region(self, params: Sequence[Value] = ()) -> Iterator[_Region]:
+        """What is parsed inside the `with` goes to a region of its own, and so do the names that it assigns."""
+        outer = self._graph, self._requirements, self._matched
+        self._graph, self._requirements, self._matched = GraphScope(params), [], self._matched.new_child()
+        with self.scope():
+            yield _Region(self._graph, self._requirements, self.names.maps[0])
+        self._graph, self._requirements, self._matched = outer
+
+    def _branch(self, condition: Value, *bodies: Sequence[ast.stmt]) -> None:
+        """The results are the names that an arm assigns, and that both arms leave as tensors of one type."""
+        arms = []
+        for body in bodies:
+            with self._region() as arm:
+                self.statements(body)
+            arms.append(arm)
+        before, results = self._locals(), {}
+        for name in {**arms[0].names, **arms[1].names}:
+            a, b = (arm.names.get(name, before.get(name)) for arm in arms)
+            if isinstance(a, Value) and isinstance(b, Value):
+                if same_type(a, b):
+                    results[name] = a, b
+                self.names[name] = _Unusable(f"is {_type(a)} after one arm of the `if`, but {_type(b)} after the other")
+            elif a is not b or name not in before:
+                self.names[name] = _Unusable(
+                    "is not a tensor after both arms of the `if`; only tensors come out of one"
+                )
+        then, otherwise = (arm.graph([pair[side] for pair in results.values()]) for side, arm in enumerate(arms))
+        outputs = tuple(Variable(name, a.type) for name, (a, _) in results.items())
+        self.names.update(zip(results, self._graph.add(branch(condition, then, otherwise), outputs)))
+
+    def _loop(self, test: ast.expr, body: Sequence[ast.stmt]) -> None:
+        """It carries the tensors whose names it assigns, and its test: made before it, and as each iteration ends."""
+        before, flag = self._locals(), test.id if isinstance(test, ast.Name) else "the test"
+        initial = {flag: _condition(self.evaluate(test))}
+        for name in _assigned_names(body):
+            if isinstance(before.get(name), Value):
+                initial[name] = before[name]
+            elif name not in before and name in self.names:  # as in Python, it hides a name outside the function
+                self.names[name] = _IN_LOOP
+        with self._region([Variable(name, value.type) for name, value in initial.items()]) as region:
+            self.names.update(zip(initial, region.scope.params))
+            self.statements(body)
+            self.names[flag] = _condition(self.evaluate(test))
+        for name, value in region.names.items():
+            if name in initial:
+                if not isinstance(value, Value) or not same_type(value, initial[name]):
+                    raise ScriptError(f"{name} is {_type(initial[name])} before the loop, and must stay so in it")
+            elif isinstance(before.get(name, _IN_LOOP), _Unusable):
+                self.names[name] = _IN_LOOP
+            elif value is not before[name]:
+                raise ScriptError(f"a loop can change only tensors, and {name} is not one; make it with R.const")
+        call = loop(list(initial.values()), region.graph([region.names[name] for name in initial]))
+        results = tuple(Variable(name, value.type) for name, value in initial.items())
+        self.names.update(zip(initial, self._graph.add(call, results)))
+        self.names.pop("the test", None)
 
     def _check(self, values: tuple[Any, ...], specs: tuple[Any, ...]) -> None:
         """Annotations are checked, not trusted. A new result takes its annotation's way of writing its sizes."""
@@ -180,13 +324,32 @@ class GraphParser(FunctionParser):
                 continue
             if not isinstance(value, Value) or not isinstance(spec, TensorSpec):
                 raise ScriptError("only tensors are annotated in a graph function, with R.Tensor")
-            shape = value.shape if spec.shape is None else tuple(map(as_index, spec.shape))
+            shape = value.shape if spec.shape is None else self._shape(spec.shape)
             rank_fits = len(shape) == len(value.shape) and spec.ndim in (-1, len(shape))
             sizes_fit = all(a is b or equal(a, b) for a, b in zip(shape, value.shape))
             if not (rank_fits and sizes_fit and spec.dtype in (None, value.dtype)):
                 raise ScriptError(f"the annotation is wrong: the tensor is {value.dtype}{list(value.shape)}")
             if value in self._unnamed:
                 value.type = replace(value.type, shape=shape)
+
+
+def _condition(value: Any) -> Value:
+    if isinstance(value, Expr):
+        raise ScriptError('a graph cannot branch on a size; make a tensor of the condition, with R.full((), c, "bool")')
+    if not isinstance(value, Value) or value.shape or value.dtype != "bool":
+        raise ScriptError(f"a condition is a bool tensor with no dimensions, not {value}; R.where chooses elements")
+    return value
+
+
+def _assigned_names(body: Sequence[ast.stmt]) -> list[str]:
+    """In the order in which they are written."""
+    names = [node for stmt in body for node in ast.walk(stmt) if isinstance(node, ast.Name)]
+    names.sort(key=lambda name: (name.lineno, name.col_offset))
+    return [name.id for name in names if isinstance(name.ctx, ast.Store)]
+
+
+def _type(value: Value) -> str:
+    return f"{value.dtype}{list(value.shape)}"
 
 
 def _flatten(value: Any) -> tuple[Any, ...]:

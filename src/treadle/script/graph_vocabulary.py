@@ -117,6 +117,8 @@ MEMBERS: dict[str, Any] = {
     "prim_value": lambda value: value,
     "dtype": element_type,
     "call_tir": _call_tir,
+    "size_from": lambda tensor: Directive("R.size_from", tensor),
+    "match_cast": lambda value, struct_info: Directive("R.match_cast", (value, struct_info)),
     "dataflow": lambda: Directive("R.dataflow"),
     "output": lambda *values: Directive("R.output"),
     "output_names": lambda *names: Directive("R.output_names", _strings(names)),

@@ -28,7 +28,10 @@ from treadle.ir.expr import (
 from treadle.ir.printer.identifiers import Identifiers
 from treadle.ir.printer.literals import number, quote, tuple_of
 
-RUNTIME_CALLS = {"prefetch": "int32", "call_kernel": "int32", "thread_index": dt.INDEX, "thread_count": dt.INDEX}
+RUNTIME_CALLS = {
+    **dict.fromkeys(("prefetch", "call_kernel"), "int32"),
+    **dict.fromkeys(("thread_index", "thread_count", "allocate_block"), dt.INDEX),
+}
 """The calls that lowering and host functions make, with the type that each has unless script says otherwise."""
 
 _LEVELS = (("or",), ("and",), ("not",), COMPARISONS, ("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"),

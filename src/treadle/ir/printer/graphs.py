@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
 from treadle import dtype as dt
-from treadle.ir.expr import Const
-from treadle.ir.graph import Binding, Constant, Graph, KernelCall, OpCall, TensorType, Value
+from treadle.ir.closures import open_regions
+from treadle.ir.expr import Const, Var
+from treadle.ir.graph import (
+    Binding,
+    Constant,
+    Graph,
+    IfCall,
+    KernelCall,
+    OpCall,
+    RegionCall,
+    SizeCall,
+    TensorType,
+    Value,
+)
 from treadle.ir.printer.lines import LinePrinter
 from treadle.ir.printer.literals import array, quote, tuple_of
+from treadle.ir.stmt import Assert
 
 _MOST_INLINE_ELEMENTS = 16
 
@@ -47,19 +60,21 @@ class GraphPrinter(LinePrinter):
     def _body(self, graph: Graph) -> None:
         if graph.attrs:
             self.line(f"R.func_attr({self.attribute(graph.attrs)})")
-        if any(isinstance(b.call, KernelCall) and b.call.kernel in self._functions for b in graph.bindings):
+        if any(isinstance(b.call, KernelCall) and b.call.kernel in self._functions for b in graph.all_bindings):
             self.line("cls = Module")
-        for requirement in graph.requirements:
-            self.line(self.assertion(requirement))
-        for constant in graph.constants:
+        checks = graph.by_last_size(graph.requirements)
+        self._assertions(checks[None])
+        regions = (region for binding in graph.all_bindings for region in binding.regions)
+        for constant in dict.fromkeys(constant for each in (graph, *regions) for constant in each.constants):
             self._reference(constant)
-        if graph.bindings:
+        if graph.bindings and not any(binding.regions for binding in graph.bindings):
             self.line("with R.dataflow():")
             with self.indented():
-                for binding in graph.bindings:
-                    self._binding(binding)
+                self._bindings(graph, checks)
                 computed = (output for output in self._output_names if output in graph.producers)
                 self.line(f"R.output({', '.join(map(self._value, computed))})")
+        else:
+            self._bindings(graph, checks)
         outputs = [self._value(output) for output in graph.outputs]
         if tuple(outputs) != graph.output_names:
             self.line(f"R.output_names({', '.join(map(quote, graph.output_names))})")
@@ -96,8 +111,43 @@ class GraphPrinter(LinePrinter):
             return f'R.const([], "{value.dtype}", shape={self.shape(value.shape)})'
         return f'R.const({array(data, value.dtype)}, "{value.dtype}")'
 
-    def _binding(self, binding: Binding) -> None:
-        call = binding.call
+    def _assertions(self, checks: Sequence[Assert]) -> None:
+        for check in checks:
+            self.line(self.assertion(check))
+
+    def _bindings(self, graph: Graph, checks: Mapping[Var | None, Sequence[Assert]]) -> None:
+        for binding in graph.bindings:
+            call = binding.call
+            if isinstance(call, SizeCall):
+                name = self.names.bound.get(call.size) or self.names.bind(call.size, call.size.name)
+                self.line(f"{name} = R.size_from({self._value(call.args[0])})")
+                self._assertions(checks[call.size])
+            elif isinstance(call, RegionCall):
+                self._control_flow(call, [self._define(result) for result in binding.results])
+            else:
+                self._binding(binding, call)
+
+    def _control_flow(self, call: RegionCall, results: Sequence[str]) -> None:
+        """No two tensors share an identifier, so the results are all that the parser finds to come out of a region."""
+        if isinstance(call, IfCall):
+            headers = [f"if {self._value(call.args[0])}:", "else:"]
+        else:
+            self._assign(results, call.args[: call.carried])
+            headers = [f"while {results[0]}:"]
+        for header, region in zip(headers, open_regions(call)):
+            self.names.bound.update(zip(region.params, results))
+            self.line(header)
+            with self.indented():
+                checks = region.by_last_size(region.requirements)
+                self._assertions(checks[None])
+                self._bindings(region, checks)
+                self._assign(results, region.outputs)
+
+    def _assign(self, names: Sequence[str], values: Sequence[Value]) -> None:
+        if names:
+            self.line(f"{', '.join(names)} = {', '.join(map(self._value, values))}")
+
+    def _binding(self, binding: Binding, call: OpCall | KernelCall) -> None:
         function, arguments = self._operator(call) if isinstance(call, OpCall) else self._kernel(call, binding.results)
         if binding.sources:
             arguments.append(f"sources=[{', '.join(map(quote, binding.sources))}]")

@@ -143,5 +143,5 @@ class LayoutMethods(Operands):
 
     def _is_called(self, function: str) -> bool:
         graphs = (func for func in self.mod.functions.values() if isinstance(func, Graph))
-        calls = (binding.call for graph in graphs for binding in graph.bindings)
+        calls = (binding.call for graph in graphs for binding in graph.all_bindings)
         return any(isinstance(call, KernelCall) and call.kernel == function for call in calls)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from schedule_programs import PROGRAMS, matmul, program
+from schedule_programs import PROGRAMS, assert_same_answers, matmul, program
 from schedule_steps import check, refused, start
 
 import treadle as td
@@ -68,7 +68,7 @@ def test_a_narrowed_buffer_rounds_bit_for_bit(dtype, body, block):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_a_narrowed_copy_of_weights_survives_the_default_schedule(dtype):
+def test_a_narrowed_cache_converts_during_the_copy(dtype):
     random = np.random.default_rng(0)
     weights = random.integers(2049, 4096, (16, 32)).astype("float32")
     x = random.integers(0, 4, (24, 16)).astype("float32")
@@ -83,8 +83,20 @@ def test_a_narrowed_copy_of_weights_survives_the_default_schedule(dtype):
     (block,) = sch.get_child_blocks(sch.get_block("root"))
     sch.unsafe_set_dtype(sch.cache_read(block, 1, "global"), 0, dtype)
     np.testing.assert_array_equal(td.compile(sch.mod)(x, weights), x @ rounded(weights, dtype))
-    schedules.apply(sch)
-    np.testing.assert_array_equal(td.compile(sch.mod)(x, weights), x @ rounded(weights, dtype))
+
+
+@pytest.mark.parametrize("block", ["P", "C"])
+def test_the_default_schedule_keeps_the_rounding_of_an_operand_or_a_sum(block):
+    body = """
+        block P(k, j: 40, 32) SS: P[vk, vj] = B[vk, vj] * 1001
+        block C(i, j, k: 9, 32, 40) SSR: init C[vi, vj] = 0; C[vi, vj] += A[vi, vk] * P[vk, vj]
+        block D(i, j: 9, 32) SS: D[vi, vj] = C[vi, vj] + 1
+    """
+    sch = td.Schedule(program("A[9, 40] B[40, 32] D[9, 32]", "P[40, 32] C[9, 32]", body, "float32"))
+    sch.unsafe_set_dtype(block, 0, "bfloat16")
+    narrowed = sch.mod["main"]
+    assert schedules.apply(sch).scheduled
+    assert_same_answers(narrowed, sch.mod["main"])
 
 
 def test_what_the_caller_or_foreign_code_sees_keeps_its_storage():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +72,7 @@ def compare(
 ) -> list[Difference]:
     """`layouts` are the maps that took parameters, by position, from their layouts in `original` to those in `func`."""
     sizes = {var: given.get(var.name, _SIZES[n % len(_SIZES)]) for n, var in enumerate(original.sizes)}
-    inputs, expected = _reference(name, original, sizes, seed)
+    inputs, expected = _reference(name, original, tuple(sizes.values()), seed)
     places: dict[int, tuple[np.ndarray, ...]] = {}
     for position, mapping in layouts:
         points = places.get(position) or np.indices(np.shape(inputs[position]), sparse=True)
@@ -97,9 +98,13 @@ def _compiled(func: PrimFunc) -> Callable[..., None]:
     return build(replace(func, body=map_statements(func.body, unbind)))
 
 
-def _reference(name: str, func: PrimFunc, sizes: dict[Var, int], seed: int) -> _Call:
-    """A call on random arguments, whose integers are as large as the function takes."""
-    run = _compiled(func)
+@lru_cache(maxsize=1)
+def _reference(name: str, func: PrimFunc, values: tuple[int, ...], seed: int) -> _Call:
+    """A call on random arguments, whose integers are as large as the function takes.
+
+    The last is remembered: a function with no schedule can take seconds, and users check after each step.
+    """
+    run, sizes = _compiled(func), dict(zip(func.sizes, values))
 
     def attempt(least: float, bounds: Mapping[Buffer, int]) -> _Call | InputError:
         random = np.random.default_rng(seed)

@@ -110,7 +110,8 @@ def test_the_register_tile_is_full_and_never_spills(case, isa, register, least):
     loops = [found[2] for found in re.finditer(r"(\.LBB\w+):\n((?:\t.*\n)+?)\tj\w+\t\1\n", assembly)]
     hottest = max(loops, key=lambda loop: loop.count("vfmadd"))
     assert len(set(re.findall(rf"vfmadd.*%({register}\d+)\n", hottest))) >= least
-    assert not re.search(r"%[xyz]mm\d+, .*\(%r", hottest), "a vector is stored in the inner loop"
+    stores = [loop for loop in loops if "vfmadd" in loop and re.search(r"%[xyz]mm\d+, .*\(%r", loop)]
+    assert not stores, "a vector is stored in an inner loop"
     assert "prefetch" in hottest
 
 

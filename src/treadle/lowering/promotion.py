@@ -33,8 +33,8 @@ def _promote(stmt: Stmt) -> Body:
     if loops[0].kind is not LoopKind.SERIAL or loops[0] in tile or not all(map(_is_written_out, tile)):
         return ()
     shape, variables = tuple(loop.extent for loop in tile), [loop.var for loop in tile]
-    count, whole = static(product(shape)) or 0, static(product(inner.buffer.shape))
-    if count > _MOST_ELEMENTS or (all(index.vars <= set(variables) for index in inner.indices) and whole is not None):
+    is_held_already = _fits(inner.buffer.shape) and element.vars <= set(variables)
+    if is_held_already or not _fits(shape):
         return ()
     analyzer = Analyzer().within(*((loop.var, ZERO, loop.extent) for loop in tile))
     ranges = [x for loop in loops for x in (loop.start, loop.extent)]
@@ -48,6 +48,11 @@ def _promote(stmt: Stmt) -> Body:
     # The element was checked, or proved, to be in bounds only if the loops run at all.
     runs = Analyzer().simplify(conjunction(loop.extent > 0 for loop in loops))
     return body if runs is TRUE else (If(runs, body),)
+
+
+def _fits(shape: tuple[Expr, ...]) -> bool:
+    count = static(product(shape))
+    return count is not None and count <= _MOST_ELEMENTS
 
 
 def _is_prefetch(stmt: Stmt) -> bool:

@@ -47,14 +47,14 @@ def parameters(inputs: Sequence[ValueInfoProto], shapes: Mapping[str, Sequence[i
     sizes: dict[int | str, Any] = {}
     for name, shape in shapes.items():
         if name not in declared:
-            raise InputError(f"shapes names {name!r}, which is not an input; the inputs are {', '.join(declared)}")
+            raise InputError(f"{name!r} is not an input of the model; the inputs are {', '.join(declared)}")
         given, own = _given_shape(name, shape), declared[name]
         declared[name] = own = given if own is None else own
         if len(given) != len(own) or any(isinstance(old, int) and old != new for old, new in zip(own, given)):
             raise InputError(f"input {name!r} has shape {own}, so it cannot be fixed to {given}")
         for symbol, size in zip(own, given):
             if sizes.setdefault(symbol, size) != size:
-                raise InputError(f"shapes makes the size {symbol!r} both {sizes[symbol]} and, in {name!r}, {size}")
+                raise InputError(f"the size {symbol!r} is given as both {sizes[symbol]} and, in {name!r}, {size}")
     values = []
     for info in inputs:
         if (own := declared[info.name]) is None:

@@ -133,7 +133,7 @@ def test_fixing_one_input_fixes_the_others_that_share_its_sizes():
         ({"w": (1, 4)}, "the inputs are x, z"),
         ({"x": (1, 4, 1)}, "cannot be fixed"),
         ({"x": (1, 5)}, "cannot be fixed"),
-        ({"x": (1, 4), "z": (2, 2)}, "'b' both 1 and"),
+        ({"x": (1, 4), "z": (2, 2)}, "'b' is given as both 1 and"),
         ({"x": (-1, 4)}, "sequence of sizes"),
         ({"x": "1,4"}, "sequence of sizes"),
         ([(1, 4)], "must map"),

@@ -1,12 +1,15 @@
 """Random sequences of schedule primitives, each checked against the program that it started from.
 
 `python tests/random_schedules.py FIRST LAST` runs those seeds, and reports how often each primitive was accepted.
+With `--answers-only` it takes half as long: it compares just the final answers, interpreted and compiled.
 """
 
+import gc
 import json
 import sys
 import traceback
 from collections import Counter
+from functools import cache
 from random import Random
 
 from schedule_programs import PROGRAMS, assert_same_answers, program, random_pipeline
@@ -142,10 +145,16 @@ def _arguments(random, sch, name):
     return (block,)
 
 
-def check_sequence(seed, tried, accepted, native=True):
+@cache
+def _listed_program(number):
+    return program(*list(PROGRAMS.values())[number])
+
+
+def check_sequence(seed, tried, accepted, native=True, thorough=True):
+    """If `thorough`, every step is also verified and interpreted, and the result goes through script and JSON."""
     random = Random(seed)
-    original = random_pipeline(random) if seed % 2 else program(*list(PROGRAMS.values())[seed // 2 % len(PROGRAMS)])
-    sch, wanted = td.Schedule(original, seed=seed, debug_mask="all"), random.randint(2, 8)
+    original = random_pipeline(random) if seed % 2 else _listed_program(seed // 2 % len(PROGRAMS))
+    sch, wanted = td.Schedule(original, seed=seed, debug_mask="all" if thorough else "none"), random.randint(2, 8)
     try:
         for name in random.choices(PRIMITIVES, list(_WEIGHTS.values()), k=wanted * 6):
             trial = sch.copy()  # so that the trace keeps the look-ups of accepted steps alone
@@ -157,10 +166,14 @@ def check_sequence(seed, tried, accepted, native=True):
             if _is_accepted(trial, name, arguments):
                 accepted[name] += 1
                 sch, wanted = trial, wanted - 1
-                assert_same_answers(original, sch.mod["main"], native=False)
+                if thorough:
+                    assert_same_answers(original, sch.mod["main"], native=False)
             if not wanted:
                 break
-        _check_result(original, sch, native)
+        if thorough:
+            _check_round_trips(original, sch)
+        on_cpu = all(step.name != "bind" for step in sch.trace)  # a CPU has no thread axes
+        assert_same_answers(original, sch.mod["main"], native and on_cpu)
     except Exception as error:
         error.add_note(f"seed {seed}, at {name}\n{original.script()}\n{sch.trace}\n{sch.mod['main'].script()}")
         raise
@@ -182,21 +195,20 @@ def _is_accepted(sch, name, arguments):
     return True
 
 
-def _check_result(original, sch, native):
+def _check_round_trips(original, sch):
     func = sch.mod["main"]
     assert td.structural_equal(td.parse(func.script()), func)
     again = td.Schedule(original)
     td.Trace.from_json(json.loads(json.dumps(sch.trace.as_json()))).apply_to_schedule(again)
     assert td.structural_equal(again.mod["main"], func)
-    if native and all(step.name != "bind" for step in sch.trace):  # a CPU has no thread axes
-        assert_same_answers(original, func)
 
 
-def main(first, last, native=True):
+def main(first, last, thorough):
+    gc.set_threshold(100_000)
     tried, accepted, failed = Counter(), Counter(), []
     for seed in range(first, last + 1):
         try:
-            check_sequence(seed, tried, accepted, native)
+            check_sequence(seed, tried, accepted, thorough=thorough)
         except Exception:
             failed.append(seed)
             traceback.print_exc(limit=-4)
@@ -207,4 +219,4 @@ def main(first, last, native=True):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), native="--interpret-only" not in sys.argv))
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), thorough="--answers-only" not in sys.argv))

@@ -5,6 +5,7 @@ In the shorthand, `block B(i, k: 7, 5) SR: body` is a nest of loops and a block 
 
 import re
 import textwrap
+from functools import lru_cache
 
 import numpy as np
 
@@ -51,12 +52,17 @@ def results(run, func, n):
     return arrays
 
 
+@lru_cache(maxsize=512)
+def _interpreted(func, n):
+    return results(lambda *arrays: td.interpret(func, *arrays), func, n)
+
+
 def assert_same_answers(original, func, native=True):
     runners = {"interpreted": lambda *arrays: td.interpret(func, *arrays)}
     if native:
         runners["built"] = td.build(func)
     for n in (0, 1, 7) if original.implicit_sizes else (0,):
-        expected = results(lambda *arrays: td.interpret(original, *arrays), original, n)
+        expected = _interpreted(original, n)
         for how, run in runners.items():
             for buffer, got, wanted in zip(func.buffers, results(run, func, n), expected):
                 np.testing.assert_array_equal(got, wanted, f"{buffer.name}, {how}, n = {n}")

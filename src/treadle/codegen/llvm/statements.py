@@ -110,7 +110,9 @@ class Statements:
             self._parallel(loop)
         elif loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL) or count is None or not loop.start.pure:
             self._serial(loop)
-        elif loop.kind is LoopKind.VECTORIZED and scalar and self._width(loop):
+        elif loop.kind is LoopKind.VECTORIZED and not self._width(loop):
+            self._serial(loop)
+        elif loop.kind is LoopKind.VECTORIZED and scalar:
             self._vectorized(loop, count)
         elif scalar and (fold := horizontal_reduction(loop, count)) and self._width(loop):
             self._reduce_lanes(loop, count, fold)

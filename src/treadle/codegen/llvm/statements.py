@@ -106,11 +106,10 @@ class Statements:
                 f"loop {loop.var.name} is bound to {loop.thread}, which a CPU does not have; use parallel instead"
             )
         count, scalar = static(loop.extent), self.exprs.lanes == 1
+        written_out = loop.kind is LoopKind.UNROLLED or (loop.kind is LoopKind.VECTORIZED and self._width(loop))
         if loop.kind is LoopKind.PARALLEL and scalar and self._copies == 1:
             self._parallel(loop)
-        elif loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL) or count is None or not loop.start.pure:
-            self._serial(loop)
-        elif loop.kind is LoopKind.VECTORIZED and not self._width(loop):
+        elif not written_out or count is None or not loop.start.pure:
             self._serial(loop)
         elif loop.kind is LoopKind.VECTORIZED and scalar:
             self._vectorized(loop, count)

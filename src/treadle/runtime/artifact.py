@@ -81,7 +81,10 @@ def read_artifact(path: str | os.PathLike) -> Artifact:
 
 
 def _checksum(memory: mmap.mmap, weight_bytes: int, object_bytes: int, manifest_bytes: int) -> bytes:
-    """SHA-256, with each page of weights standing in by its sum: that finds damage at the speed of memory."""
+    """SHA-256, with each page of weights standing in by its sum: that finds damage at the speed of memory.
+
+    It also maps every page, without which the first run's prefetches would do nothing and it would take twice as long.
+    """
     pages = np.frombuffer(memory, "<u8", weight_bytes // 8, _PAGE).reshape(-1, _PAGE // 8)
     digest = hashlib.sha256(struct.pack("<3Q", weight_bytes, object_bytes, manifest_bytes))
     digest.update(pages.sum(axis=1, dtype="<u8").tobytes())
@@ -96,6 +99,4 @@ def _contents(memory: mmap.mmap, weight_bytes: int, object_bytes: int) -> Artifa
     for size in index["object_bytes"]:
         objects.append(memory[start : start + size])
         start += size
-    # The checksum touched every page. Only those that the model reads should count as resident.
-    memory.madvise(mmap.MADV_DONTNEED)
     return Artifact(index["model"], objects, [np.frombuffer(memory, np.uint8, weight_bytes, _PAGE)])

@@ -25,7 +25,7 @@ _X86_FEATURES: dict[str, tuple[str, ...]] = {
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "popcnt")
 _LEVELS = {"sse2": ("sse2",), "avx2": _AVX2, "avx512": (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512vl")}
-_NUMBERS = ("vector_bits", "vector_registers", "l1_bytes", "l2_bytes")
+_NUMBERS = ("vector_bits", "vector_registers", "l2_bytes")
 _OPTIONS = ("isa", "features", *_NUMBERS)
 _PLANNED_KINDS = ("c", "cuda", "opencl")
 
@@ -35,7 +35,7 @@ class Target:
     """The device to compile for: `Target("cpu")`, `Target("cpu --isa=avx2")` or `Target("cpu", isa="avx2")`.
 
     `isa` is a level of the instruction set, and the host's flags are the default. `features` then adds and removes
-    flags, as in "+avxvnni,-fma". The four numbers, which schedules choose their tiles by, can each be overridden.
+    flags, as in "+avxvnni,-fma". The three numbers, which schedules choose their tiles by, can each be overridden.
     """
 
     kind: str
@@ -43,7 +43,6 @@ class Target:
     features: frozenset[str]
     vector_bits: int
     vector_registers: int
-    l1_bytes: int
     l2_bytes: int
 
     def __init__(self, text: str = "cpu", **options: Any) -> None:
@@ -59,8 +58,7 @@ class Target:
             "features": features,
             "vector_bits": 512 if "avx512f" in features else 256 if "avx" in features else 128,
             "vector_registers": 32 if "avx512f" in features else 16,
-            "l1_bytes": _cache_bytes(1, 32 << 10),
-            "l2_bytes": _cache_bytes(2, 512 << 10),
+            "l2_bytes": _second_level_bytes(),
         }
         fields |= {name: _positive(name, options[name]) for name in _NUMBERS if name in options}
         if fields["vector_bits"] not in (64, 128, 256, 512, 1024):
@@ -152,12 +150,12 @@ def _positive(name: str, value: Any) -> int:
 
 
 @cache
-def _cache_bytes(level: int, default: int) -> int:
-    """The size of one core's data cache."""
+def _second_level_bytes(default: int = 512 << 10) -> int:
+    """The size of one core's second-level cache."""
     for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
         try:
             found, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
-            if int(found) == level and kind != "Instruction":
+            if int(found) == 2 and kind != "Instruction":
                 return int(size.removesuffix("K")) << 10 or default
         except (OSError, ValueError):
             continue

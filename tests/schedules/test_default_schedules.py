@@ -1,8 +1,10 @@
 import re
+from random import Random
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from schedule_programs import PROGRAMS, assert_same_answers, program, random_pipeline
 
 import treadle as td
 from treadle import ops, schedules, te
@@ -151,3 +153,13 @@ def test_a_sum_over_a_symbolic_size_is_right_or_refused_when_that_is_zero(axis):
         np.testing.assert_allclose(found, np.tanh(data.sum(axis)), atol=1e-5)
     with pytest.raises(td.InputError, match="reduced over is 0"):
         run(np.take(data, [], axis), found)
+
+
+@pytest.mark.parametrize("number", range(len(PROGRAMS) + 40))
+def test_any_program_keeps_its_answer(number):
+    """Stencils, updates in place, views and the like. What no schedule fits is left as it is."""
+    listed = list(PROGRAMS.values())
+    original = program(*listed[number]) if number < len(listed) else random_pipeline(Random(number))
+    sch = td.Schedule(original)
+    schedules.apply(sch, constants=[0] * (number % 2))
+    assert_same_answers(original, sch.mod["main"])

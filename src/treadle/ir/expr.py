@@ -15,15 +15,13 @@ import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from treadle import dtype as dt
 from treadle.errors import ScriptError
-
-ExprLike: TypeAlias = "Expr | int | float | bool"
 
 COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})
 LOGICAL = frozenset({"and", "or"})

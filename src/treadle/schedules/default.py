@@ -1,6 +1,6 @@
 """Choosing a schedule for each block of a kernel."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from treadle.errors import ScheduleError
@@ -8,17 +8,17 @@ from treadle.ir.expr import TRUE, ZERO, Buffer
 from treadle.ir.stmt import SCHEDULED, Block, LoopKind, PrimFunc
 from treadle.ir.visit import blocks_in, same
 from treadle.schedule.schedule import Schedule
-from treadle.schedule.trace import BlockRV
 from treadle.schedule.tree import own_loops, path_to
-from treadle.schedules.elementwise import elementwise
+from treadle.schedules.elementwise import elementwise, is_elementwise
 from treadle.schedules.inlining import inline_cheap_stages
-from treadle.schedules.kernel import Kernel, is_injective
+from treadle.schedules.kernel import Kernel
 from treadle.schedules.matmul import is_matmul, matmul
 from treadle.schedules.rows import rows, shares_rows
 from treadle.schedules.windows import is_window, window
 from treadle.target import Target, as_target
 
-_Rule = tuple[Callable[[Kernel, BlockRV], bool], Callable[[Kernel, BlockRV], None]]
+_RULES = ((is_matmul, matmul), (is_window, window), (shares_rows, rows), (is_elementwise, elementwise))
+"""Each schedule, after the test for its blocks. The earlier ones take their epilogues and stages with them."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,8 @@ def apply(
     fixed = {param for param in map(func.params.__getitem__, constants) if isinstance(param, Buffer)}
     kernel = Kernel(sch, as_target(target), root.function, list(handles), fixed)
     inline_cheap_stages(kernel)
-    rules: list[_Rule] = [
-        (is_matmul, matmul),
-        (is_window, window),
-        (shares_rows, rows),
-        (lambda kernel, handle: is_injective(kernel.block(handle)), elementwise),
-    ]
     refused = []
-    for matches, schedule in rules:
+    for matches, schedule in _RULES:
         for handle in reversed(list(kernel.pending)):
             if handle in kernel.pending and matches(kernel, handle):
                 kernel.take(handle)

@@ -5,12 +5,16 @@ from treadle.ir.expr import ONE, Load, static
 from treadle.ir.stmt import Axis, Block
 from treadle.ir.visit import expressions_in
 from treadle.schedule.trace import BlockRV, LoopRV
-from treadle.schedules.kernel import Kernel, block_loads, size, stride
+from treadle.schedules.kernel import Kernel, block_loads, is_injective, size, stride
 from treadle.schedules.steps import fused, is_worth_threads, run_on_threads
 
 _TASK_ELEMENTS = 4096
 _COST = 8
 """An element that goes through memory takes about as long as this many multiply-adds in a register tile."""
+
+
+def is_elementwise(kernel: Kernel, handle: BlockRV) -> bool:
+    return is_injective(kernel.block(handle))
 
 
 def elementwise(kernel: Kernel, handle: BlockRV, outer: int = 0) -> None:

@@ -34,11 +34,11 @@ def is_free(block: Block) -> bool:
 def _is_worth_inlining(block: Block, readers: list[Block]) -> bool:
     store = sole_store(block)
     assert store is not None
-    if isinstance(store.value, Const):
-        return True
     loads = [load for reader in readers for load in block_loads(reader) if load.buffer is store.buffer]
     if any(not index.pure for load in loads for index in load.indices):
         return False  # the bounds check needs the buffer
+    if isinstance(store.value, Const):
+        return True
     if any((found := contraction(reader)) and found.columns for reader in readers):
         return False
     return is_free(block) or (len(readers) == 1 and _evaluations(readers[0], loads) <= volume(block.axes))

@@ -72,10 +72,8 @@ class Kernel:
             self.pending.remove(handle)
 
     def lanes(self, handle: BlockRV) -> int:
-        return self.target.lanes("float64" if self._widest(handle) == 8 else "float32")
-
-    def _widest(self, handle: BlockRV) -> int:
-        return max((dt.itemsize(buffer.dtype) for buffer in self.outputs(handle)), default=4)
+        """How many of a block's results fill a vector. Narrow types are computed in 32 bits."""
+        return self.target.lanes(max(["float32", *(out.dtype for out in self.outputs(handle))], key=dt.itemsize))
 
     def outputs(self, handle: BlockRV) -> list[Buffer]:
         return list(dict.fromkeys(a.buffer for a in footprint(self.func).under(self.block(handle)) if a.is_write))

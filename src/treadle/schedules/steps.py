@@ -7,8 +7,8 @@ from treadle.ir.expr import ONE, static
 from treadle.schedule.trace import BlockRV, LoopRV
 from treadle.schedules.kernel import Kernel, block_loads, is_injective, size, volume
 
-_THREADED_WORK = 20_000
-"""In vector operations or so. Below this, handing work to other threads costs more than it saves."""
+_THREADED_WORK = 160_000
+"""In multiply-adds. Below this, handing work to other threads costs more than it saves."""
 
 
 def fused(kernel: Kernel, loops: Sequence[LoopRV]) -> LoopRV:
@@ -17,7 +17,7 @@ def fused(kernel: Kernel, loops: Sequence[LoopRV]) -> LoopRV:
 
 def is_worth_threads(kernel: Kernel, handle: BlockRV, cost: int = 1) -> bool:
     """`cost` is how many multiply-adds one instance of the block is worth."""
-    return volume(kernel.block(handle).axes) * cost >= _THREADED_WORK * 8
+    return volume(kernel.block(handle).axes) * cost >= _THREADED_WORK
 
 
 def run_on_threads(kernel: Kernel, loop: LoopRV | None) -> None:

@@ -251,3 +251,16 @@ def test_a_shape_that_varies_with_a_block_is_refused():
     )
     with pytest.raises(UnsupportedError, match="shape of S varies"):
         td.build(func)
+
+
+def test_a_buffer_whose_shape_follows_a_loop():
+    body = """
+        for i in T.parallel(6):
+            S = T.alloc_buffer((2, i + 1), "int32")
+            for j, k in T.grid(2, i + 1):
+                S[j, k] = j + k
+            B[i] = S[0, i] + S[1, i // 2]
+    """
+    found = np.zeros(6, "int32")
+    td.build(kernel(body, B=((6,), "int32")))(found)
+    assert found.tolist() == [i + 1 + i // 2 for i in range(6)]

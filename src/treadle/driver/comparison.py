@@ -138,10 +138,8 @@ def _random_value(
     if isinstance(param, Var) and param in sizes:
         return sizes[param]
     shape = [max(size_of(size, sizes), 0) for size in param.shape] if isinstance(param, Buffer) else []
-    if param.dtype in dt.FLOATS:
-        values = random.uniform(least, 1, shape)
-    else:
-        values = random.integers(0, bounds.get(param, 2), shape)
+    is_float = param.dtype in dt.FLOATS
+    values = random.uniform(least, 1, shape) if is_float else random.integers(0, bounds.get(param, 2), shape)
     array = np.asarray(values).astype(dt.to_numpy(param.dtype))
     return array if isinstance(param, Buffer) else array.item()
 

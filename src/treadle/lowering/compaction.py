@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from treadle.analysis.accesses import Footprint, footprint
+from treadle.analysis.accesses import Footprint, Site, footprint
 from treadle.analysis.coverage import private_depth
 from treadle.analysis.regions import swept_spans
 from treadle.analysis.views import contradicted_stride, exposed_views
 from treadle.arith.analyzer import Analyzer
-from treadle.arith.spans import Span
+from treadle.arith.spans import Span, sweep
 from treadle.ir.expr import ZERO, Address, Buffer, Expr, Var
 from treadle.ir.stmt import Allocate, Body, Evaluate, For, PrimFunc, Stmt, While
 from treadle.ir.visit import bodies, expressions_in, map_bodies, map_statements, redirect_accesses, updated
@@ -59,9 +59,9 @@ def _plan(found: Footprint, buffer: Buffer, own_depth: int, addressed: bool, ali
     escapes = addressed and any(access.is_foreign for access in accesses)
     if buffer.strides or escapes or (addressed and depth == 0 and not alignment):
         return Compaction(buffer, (ZERO,) * len(buffer.shape), owner)
-    analyzer = accesses[0].site.outer(depth).analyzer
-    boxes = [_smaller(analyzer, span, size, loops) for span, size in zip(swept_spans(accesses, depth), buffer.shape)]
-    smaller = replace(buffer, shape=tuple(extent for _, extent in boxes))
+    around, spans = accesses[0].site.outer(depth), swept_spans(accesses, depth)
+    boxes = [_smaller(around.analyzer, span, size, loops) for span, size in zip(spans, buffer.shape)]
+    smaller = replace(buffer, shape=tuple(_largest(around, extent) for _, extent in boxes))
     return Compaction(aligned(smaller, alignment) if alignment else smaller, tuple(start for start, _ in boxes), owner)
 
 
@@ -71,6 +71,13 @@ def _smaller(analyzer: Analyzer, span: Span | None, size: Expr, loops: list[Var]
     if span.width.value is None and not analyzer.prove(span.extent <= size):
         return ZERO, size
     return (ZERO, size) if analyzer.prove(size <= span.extent) else (span.start, span.extent)
+
+
+def _largest(around: Site, extent: Expr) -> Expr:
+    """A size that differs from one iteration of the loops around to the next is reserved at its largest."""
+    running = around.running(0)
+    span = None if extent.vars.isdisjoint(running) else sweep(around.analyzer, extent, running)
+    return extent if span is None else (span.first + span.width).expr()
 
 
 def compact_buffers(body: Body, plan: dict[Buffer, Compaction]) -> Body:

@@ -107,7 +107,7 @@ def test_unit_loops_and_the_order_of_axes():
 def test_bind_prints_but_does_not_build_for_a_cpu():
     sch = td.Schedule(matmul())
     i, j, k = sch.get_loops("C")
-    for axis in ("blockIdx.x", "threadIdx.x", "vthread"):
+    for axis in ("blockIdx.x", "vthread"):
         assert "rfactor" in refused(sch, "sums over it", "bind", k, axis)
     refused(sch, "no thread axis", "bind", i, "threadIdx.w")
     sch.bind(i, "blockIdx.x")

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from treadle.analysis.accesses import Access, Footprint, footprint, symbol
 from treadle.analysis.coverage import private_depth
+from treadle.analysis.structure import accumulation
 from treadle.arith.analyzer import Analyzer
 from treadle.arith.division import by_constant, floordiv
 from treadle.arith.inverse import solve
 from treadle.arith.linear import term
 from treadle.arith.spans import sweep
 from treadle.ir.expr import ZERO, Buffer, Expr, Var
-from treadle.ir.stmt import Allocate, For, PrimFunc
+from treadle.ir.stmt import Allocate, AxisKind, Block, For, PrimFunc
 from treadle.ir.visit import same, substitute, walk
 
 
@@ -26,6 +27,14 @@ class Dependence(NamedTuple):
     write: Access
     other: Access
     distances: tuple[int | None, ...]
+
+    @property
+    def summing_block(self) -> Block | None:
+        """The block that accumulates, if both accesses are to its result and neither decides if or where it runs."""
+        block = self.write.site.block
+        fold = block and accumulation(block)
+        inside = all(a.site.block is block and a.site.path[-1] is not block for a in (self.write, self.other))
+        return block if inside and fold and fold.store.buffer is self.write.buffer else None
 
     def __str__(self) -> str:
         write, other = self.write, self.other
@@ -144,6 +153,22 @@ def dependences(func: PrimFunc, loops: Sequence[For]) -> Iterator[Dependence]:
     for buffer, accesses in by_buffer.items():
         if buffer not in local:
             yield from _through(func, found, accesses, depth, len(loops))
+
+
+def races(func: PrimFunc, loop: For, thread: str | None) -> Iterator[Dependence]:
+    """The dependences that keep a loop's iterations from running at once, on a device's `thread` axis if given.
+
+    The threads of one device block can combine their terms. So on `threadIdx` a loop may be one that a reduction
+    sums over, and then means what it would if serial: whoever generates code for it has to do the combining.
+    """
+    for dependence in dependences(func, [loop]):
+        block = dependence.summing_block if thread and thread.startswith("threadIdx") else None
+        if block is None or not _only_sums_over(block, loop.var):
+            yield dependence
+
+
+def _only_sums_over(block: Block, var: Var) -> bool:
+    return {axis.kind for axis in block.axes if var in axis.value.vars} == {AxisKind.REDUCE}
 
 
 def _through(func: PrimFunc, found: Footprint, accesses: list[Access], depth: int, count: int) -> Iterator[Dependence]:

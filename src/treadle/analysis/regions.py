@@ -41,6 +41,14 @@ def outside_accesses(block: Block, write: bool) -> dict[Buffer, list[Access]]:
     return result
 
 
+def block_regions(block: Block, write: bool) -> tuple[Region, ...]:
+    """What a block declares, or else a box of each buffer that one of its instances reads or writes."""
+    declared = block.declared_writes if write else block.declared_reads
+    if declared is not None:
+        return declared
+    return tuple(swept_region(accesses, 0) for accesses in outside_accesses(block, write).values())
+
+
 def undeclared_access(block: Block) -> str | None:
     """What the block may touch beyond the regions that it declares, in words."""
     for kind, declared in (("reads", block.declared_reads), ("writes", block.declared_writes)):

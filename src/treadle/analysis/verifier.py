@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from treadle import dtype as dt
 from treadle.analysis.accesses import Footprint, Site, footprint
-from treadle.analysis.dependence import Dependence, dependences
+from treadle.analysis.dependence import Dependence, races
 from treadle.analysis.naming import naming_faults
 from treadle.analysis.regions import undeclared_access
 from treadle.analysis.scoping import check_scopes
@@ -56,7 +56,7 @@ def _verify_func(func: PrimFunc) -> None:
 def first_race(func: PrimFunc) -> tuple[For, Dependence] | None:
     """A loop whose iterations may run at once though they depend on each other."""
     for stmt in walk(func.body):
-        if isinstance(stmt, For) and stmt.is_concurrent and (found := next(dependences(func, [stmt]), None)):
+        if isinstance(stmt, For) and stmt.is_concurrent and (found := next(races(func, stmt, stmt.thread), None)):
             return stmt, found
     return None
 

@@ -60,6 +60,13 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Any], Expr]:
     return apply
 
 
+_DEEPEST = 256  # walking an expression takes up to three of Python's 1,000 frames for each level
+
+
+class TooDeep(ScriptError):
+    """An expression is too deep to be walked."""
+
+
 class Expr:
     """A scalar value. `vars` are its variables; it is `pure` if it reads no memory and has no effect.
 
@@ -67,7 +74,7 @@ class Expr:
     `scale`, which is about its value when every variable is 1, leaves them room.
     """
 
-    __slots__ = ("__weakref__", "dtype", "exact", "operands", "pure", "scale", "vars")
+    __slots__ = ("__weakref__", "depth", "dtype", "exact", "operands", "pure", "scale", "vars")
     __array_ufunc__: ClassVar[None] = None  # makes a NumPy scalar defer to the reflected operators below
 
     dtype: str
@@ -75,6 +82,7 @@ class Expr:
     pure: bool
     exact: bool
     scale: float
+    depth: int
     vars: frozenset[Var]
 
     @classmethod
@@ -83,12 +91,15 @@ class Expr:
         if node is not None:
             return node
         node = object.__new__(cls)
-        variables = _NO_VARS
+        variables, depth = _NO_VARS, 0
         for operand in operands:
+            depth = depth if depth > operand.depth else operand.depth
             pure = pure and operand.pure
             if not operand.vars <= variables:
                 variables = variables | operand.vars if variables else operand.vars
-        node.dtype, node.operands, node.pure, node.vars = dtype, operands, pure, variables
+        if depth >= _DEEPEST:
+            raise TooDeep(f"an expression would be more than {_DEEPEST} operations deep; compute a part of it first")
+        node.dtype, node.operands, node.pure, node.vars, node.depth = dtype, operands, pure, variables, depth + 1
         for name, value in fields.items():
             setattr(node, name, value)
         exact = pure
@@ -149,7 +160,7 @@ class Var(Expr):
     def __init__(self, name: str, dtype: str = dt.INDEX) -> None:
         self.name, self.serial = name, next(_serials)
         self.dtype, self.operands, self.pure, self.vars = dtype, (), True, frozenset((self,))
-        self.exact, self.scale = True, 1
+        self.exact, self.scale, self.depth = True, 1, 1
 
 
 class SizeVar(Var):

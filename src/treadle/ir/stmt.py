@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from treadle import dtype as dt
 from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Var
@@ -101,6 +101,17 @@ class While(Stmt):
     body: Body
 
 
+class Bounds(NamedTuple):
+    """A range, under TVM's names."""
+
+    min: Expr
+    extent: Expr
+
+
+class ThreadAxis(NamedTuple):
+    thread_tag: str
+
+
 class LoopKind(StrEnum):
     SERIAL = "serial"
     PARALLEL = "parallel"
@@ -126,6 +137,14 @@ class For(Stmt):
         return self.var
 
     @property
+    def min(self) -> Expr:
+        return self.start
+
+    @property
+    def thread_binding(self) -> ThreadAxis | None:
+        return None if self.thread is None else ThreadAxis(self.thread)
+
+    @property
     def is_concurrent(self) -> bool:
         """Whether iterations may run at the same time."""
         return self.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED)
@@ -148,6 +167,15 @@ class Axis:
     value: Expr
     start: Expr = ZERO
 
+    @property
+    def dom(self) -> Bounds:
+        return Bounds(self.start, self.extent)
+
+    @property
+    def iter_type(self) -> int:
+        """TVM's number for the kind."""
+        return {AxisKind.SPATIAL: 0, AxisKind.REDUCE: 2, AxisKind.SCAN: 3, AxisKind.OPAQUE: 4}[self.kind]
+
 
 @dataclass(frozen=True, eq=False)
 class Region:
@@ -156,6 +184,10 @@ class Region:
     buffer: Buffer
     starts: tuple[Expr, ...]
     extents: tuple[Expr, ...]
+
+    @property
+    def region(self) -> tuple[Bounds, ...]:
+        return tuple(map(Bounds, self.starts, self.extents))
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,6 +222,32 @@ class Block(Stmt):
     def name_hint(self) -> str:
         return self.name
 
+    @property
+    def iter_vars(self) -> tuple[Axis, ...]:
+        return self.axes
+
+    @property
+    def match_buffers(self) -> tuple[Match, ...]:
+        return self.matches
+
+    @property
+    def alloc_buffers(self) -> tuple[Buffer, ...]:
+        return tuple(stmt.buffer for stmt in self.body if isinstance(stmt, Allocate))
+
+    @property
+    def reads(self) -> tuple[Region, ...]:
+        """The inputs, in the order in which primitives number them."""
+        return self._regions(write=False)
+
+    @property
+    def writes(self) -> tuple[Region, ...]:
+        return self._regions(write=True)
+
+    def _regions(self, write: bool) -> tuple[Region, ...]:
+        from treadle.analysis.regions import block_regions
+
+        return block_regions(self, write)
+
     def axes_of(self, kind: AxisKind) -> list[Axis]:
         return [axis for axis in self.axes if axis.kind is kind]
 
@@ -210,6 +268,11 @@ class PrimFunc(Printable):
     def buffers(self) -> tuple[Buffer, ...]:
         """The parameters that are buffers."""
         return tuple(param for param in self.params if isinstance(param, Buffer))
+
+    @property
+    def buffer_map(self) -> dict[Buffer | Var, Buffer]:
+        """TVM looks a buffer up by its parameter. Here the two are one."""
+        return {buffer: buffer for buffer in self.buffers}
 
     @cached_property
     def implicit_sizes(self) -> tuple[Var, ...]:

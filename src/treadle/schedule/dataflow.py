@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from treadle.analysis.accesses import Access, Footprint, Site, footprint
 from treadle.analysis.coverage import fresh_depth
 from treadle.analysis.dependence import disjoint, distances
+from treadle.analysis.views import views_stand_alone
 from treadle.ir.expr import Buffer, Expr, SizeVar, conjunction
 from treadle.ir.stmt import Allocate, AxisKind, Block, PrimFunc
 from treadle.schedule.instances import require_pure
@@ -19,7 +20,10 @@ SEPARATE_BUFFERS = "Give each stage a buffer of its own."
 
 def scope_footprint(func: PrimFunc, scope: Block | None) -> Footprint:
     """The accesses of a scope, in terms of what its statements can see. `scope` may be from an earlier version."""
-    return footprint(func if scope is None else current(func, scope))
+    if scope is None:
+        return footprint(func)
+    scope = current(func, scope)
+    return footprint(replace(scope, matches=()) if scope.matches and views_stand_alone(func, scope) else scope)
 
 
 @dataclass(frozen=True)

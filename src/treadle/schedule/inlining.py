@@ -9,7 +9,15 @@ from treadle.arith.analyzer import in_range
 from treadle.arith.inverse import left_inverse
 from treadle.ir.expr import Buffer, Expr, Load, Var, conjunction, conjuncts
 from treadle.ir.stmt import AxisKind, Block, PrimFunc, Stmt, Store
-from treadle.ir.visit import bottom_up, map_bodies, map_own_expressions, substitute, substitution, updated
+from treadle.ir.visit import (
+    bottom_up,
+    expressions_in,
+    map_bodies,
+    map_own_expressions,
+    substitute,
+    substitution,
+    updated,
+)
 from treadle.schedule.buffers import without_buffer
 from treadle.schedule.dataflow import (
     SEPARATE_BUFFERS,
@@ -18,7 +26,7 @@ from treadle.schedule.dataflow import (
     require_sole_writer,
     scope_footprint,
 )
-from treadle.schedule.instances import covers_domain, require_pure
+from treadle.schedule.instances import conditions_to_run, require_pure
 from treadle.schedule.tree import Refusal, path_to, plain_position, replaced, statements
 
 _INLINE_PRODUCER = "Use compute_inline on the producer instead."
@@ -41,6 +49,8 @@ def compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
         return substitute(formula, dict(zip(symbols, expr.operands))) if is_read else expr
 
     rewrite = bottom_up(inline)
+    for expr in expressions_in({read.site.path[-1] for read in reads}):
+        rewrite(expr)  # operands first, so that the formula is not walked from deep inside a reader
     readers = {stmt for read in reads for stmt in read.site.path}
     around = set(path_to(func, scope) if scope else ())
 
@@ -65,21 +75,27 @@ def reverse_compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
     require_intermediate(func, scope, producer, load.buffer)
     _require_no_views(func, load.buffer)
     stretch = _require_produced(found, producer, load.buffer, found.reads(load.buffer))
+    runs = conditions_to_run(found, block, stretch.depth)
+    if runs is None:
+        raise Refusal(
+            f'which instances of block "{block.name}" run cannot be told by its axes', block, _INLINE_PRODUCER
+        )
     _require_one_source_each(stretch, block, load.buffer)
     _require_free_way(stretch, block, load.buffer)
-    merged = _merged(producer, found.instances[producer.identity], block, load)
+    merged = _merged(producer, found.instances[producer.identity], block, load, runs)
     return without_buffer(replaced(func, {producer: (merged,), block: ()}), load.buffer)
 
 
-def _merged(producer: Block, instance: Access, consumer: Block, load: Load) -> Block:
-    """The producer, computing the instance of the consumer that would read its result, where there is one."""
+def _merged(producer: Block, instance: Access, consumer: Block, load: Load, runs: list[Expr]) -> Block:
+    """The producer, computing the instance of the consumer that would read its result, where one `runs`."""
     produced, store = sole_store(producer), sole_store(consumer)
     assert produced is not None and store is not None
     there = substitution(_axes_from(consumer, load.indices, produced.indices))
     wanted = [there(in_range(axis.var, axis.extent, axis.start)) for axis in consumer.axes]
     wanted += [there(index) == written for index, written in zip(load.indices, produced.indices)]
+    wanted += map(there, runs)
     in_loops = map(substitution({axis.var: axis.value for axis in producer.axes}), conjuncts(conjunction(wanted)))
-    guards = [condition for condition in in_loops if not instance.site.analyzer.prove(condition)]
+    guards = dict.fromkeys(condition for condition in in_loops if not instance.site.analyzer.prove(condition))
     simplify = analyzer_for(axis_ranges(producer.axes)).simplify
     hidden = Load(Buffer("produced", (), load.dtype), ())  # a load, so that the value is not taken for an index
     value = simplify(there(bottom_up(lambda expr: hidden if expr is load else expr)(store.value)))
@@ -97,10 +113,8 @@ def _require_no_views(func: PrimFunc, buffer: Buffer) -> None:
 
 
 def _require_one_source_each(stretch: Stretch, consumer: Block, buffer: Buffer) -> None:
-    """The consumer alone reads the buffer, and every point of its domain takes a final value from the producer."""
+    """The consumer alone reads the buffer, and each of its instances takes a final value from the producer."""
     found = stretch.found
-    if not covers_domain(found, consumer, stretch.depth):
-        raise Refusal(f'block "{consumer.name}" runs on only a part of its domain', consumer, _INLINE_PRODUCER)
     for read in found.reads(buffer):
         if consumer not in read.site.path:
             raise Refusal(f"{read.author} reads {buffer.name} too", read.site.path[-1], _INLINE_PRODUCER)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from treadle.analysis.accesses import Access, Footprint, footprint, lies_within, symbol
-from treadle.analysis.coverage import every_point, reaches
+from treadle.analysis.coverage import conditions_to_reach, every_point, reaches
 from treadle.analysis.dependence import digits, distances
 from treadle.analysis.structure import accumulation
 from treadle.arith.inverse import left_inverse
 from treadle.ir.expr import ONE, Buffer, Call, Const, Expr, Var
 from treadle.ir.stmt import AxisKind, Block, Body, For
 from treadle.ir.visit import expressions_in, same, substitution
-from treadle.schedule.sums import loops_feeding, require_init_first
+from treadle.schedule.sums import loops_feeding, opens_in_order, require_init_first
 from treadle.schedule.tree import Refusal
 
 _IN_PLACE = "Use split, fuse and reorder, which leave a block where it is."
@@ -43,6 +43,19 @@ def covers_domain(found: Footprint, block: Block, depth: int) -> bool:
     point = [symbol(axis) for axis in range(len(block.axes))]
     ranges = [(var, *box) for var, box in zip(point, _domain_at(block, point))]
     return reaches(instance, every_point(ranges, point, instance.site.outer(depth)), depth, in_order=False)
+
+
+def conditions_to_run(found: Footprint, block: Block, depth: int) -> list[Expr] | None:
+    """Conditions on a point of the block's axes that hold exactly if it runs in this iteration of the outer loops.
+
+    They are made to be sufficient, and proved to be necessary. None if that fails.
+    """
+    if covers_domain(found, block, depth):
+        return []
+    instance, point = found.instances[block.identity], [axis.var for axis in block.axes]
+    conditions = conditions_to_reach(instance, every_point((), point, instance.site.outer(depth)), depth, False)
+    here = substitution(dict(zip(point, instance.indices)))
+    return conditions if all(c.pure and instance.site.analyzer.prove(here(c)) for c in conditions) else None
 
 
 def _has_plain_nest(instance: Access, block: Block, depth: int) -> bool:
@@ -132,7 +145,11 @@ def _require_whole_sums(found: Footprint, block: Block) -> None:
         if distance != 0:
             raise Refusal(f'loop {loop.var.name} repeats terms of the sum in block "{block.name}"', loop, _IN_PLACE)
     if loops[first:]:
-        require_init_first(found, block, loops[first:], found.under(block))
+        try:
+            require_init_first(found, block, loops[first:], found.under(block))
+        except Refusal:  # the sums have elements of their own, so only the order within each one matters
+            if not opens_in_order(instance, block, first):
+                raise
     free = {n: symbol(n) for n, axis in enumerate(block.axes) if axis.kind is AxisKind.REDUCE}
     point = [free.get(n, value) for n, value in enumerate(instance.indices)]
     ranges = [(free[n], *box) for n, box in enumerate(_domain_at(block, point)) if n in free]

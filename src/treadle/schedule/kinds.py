@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from treadle.analysis.dependence import dependences
+from treadle.analysis.dependence import dependences, races
 from treadle.analysis.structure import accumulation
 from treadle.ir.stmt import For, LoopKind, PrimFunc
 from treadle.ir.visit import walk
@@ -23,8 +23,8 @@ def require_constant_extent(loop: For) -> None:
         raise Refusal(f"its extent, {loop.extent}, is not a constant", loop, "Split it, and use the inner loop.")
 
 
-def require_independent_iterations(func: PrimFunc, loop: For) -> None:
-    dependence = next(dependences(func, [loop]), None)
+def require_independent_iterations(func: PrimFunc, loop: For, thread: str | None = None) -> None:
+    dependence = next(races(func, loop, thread), None)
     if dependence is None:
         return
     nearby = (stmt for stmt in (*path_to(func, loop)[:-1], *walk(loop.body)) if isinstance(stmt, For))

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from treadle.analysis.accesses import footprint
 from treadle.analysis.dependence import Dependence, dependences
-from treadle.analysis.structure import accumulation
 from treadle.arith.analyzer import prove, simplify
 from treadle.ir.expr import ONE, ZERO, Expr, Var, as_index, ceildiv, maximum, product, select
 from treadle.ir.stmt import Block, Body, For, If, LoopKind, PrimFunc, Stmt
@@ -110,21 +109,14 @@ def _require_same_results(func: PrimFunc, loops: Sequence[For], order: Sequence[
     for dependence in dependences(func, loops):
         if not _is_reversed(dependence, order):
             continue
-        block = dependence.write.site.block
-        if block is None or not _is_within_sum(dependence, block):
+        block = dependence.summing_block
+        if block is None:
             advice = "Keep the order of the loops that carry this dependence."
             raise Refusal(f"{dependence}, and their order would change", loops[0], advice)
         sums[block] = None
     found = footprint(func)
     for block in sums:
         require_init_first(found, block, loops, found.under(block))
-
-
-def _is_within_sum(dependence: Dependence, block: Block) -> bool:
-    """Whether both accesses are to the result of a block that accumulates, and neither decides if or where it runs."""
-    fold, accesses = accumulation(block), (dependence.write, dependence.other)
-    inside = all(access.site.block is block and access.site.path[-1] is not block for access in accesses)
-    return inside and fold is not None and fold.store.buffer is dependence.write.buffer
 
 
 def _chain(func: PrimFunc, loops: Sequence[For]) -> list[For]:

@@ -7,10 +7,11 @@ from dataclasses import replace
 from treadle.analysis.accesses import Access, Footprint, Site, footprint, symbol
 from treadle.analysis.coverage import conditions_to_reach, reaches
 from treadle.analysis.structure import sole_store
+from treadle.arith.analyzer import simplify
 from treadle.arith.inverse import solve
 from treadle.arith.spans import clip, sweep, union
 from treadle.ir.expr import ONE, Buffer, Expr, Var, conjunction, conjuncts
-from treadle.ir.stmt import Block, For, PrimFunc
+from treadle.ir.stmt import AxisKind, Block, For, PrimFunc
 from treadle.ir.visit import substitute, substitution
 from treadle.schedule.dataflow import (
     SEPARATE_BUFFERS,
@@ -19,8 +20,9 @@ from treadle.schedule.dataflow import (
     require_sole_writer,
     scope_footprint,
 )
-from treadle.schedule.instances import covers_domain, require_pure
+from treadle.schedule.instances import conditions_to_run, covers_domain, require_pure
 from treadle.schedule.stages import loops_over
+from treadle.schedule.sums import with_guarded_terms
 from treadle.schedule.tree import Refusal, nest, plain_position, replaced
 
 
@@ -35,6 +37,9 @@ class _Move:
         if loop in here.between:
             reason = f'block "{block.name}" is already inside loop {loop.var.name}'
             raise Refusal(reason, loop, "Choose a loop that is not around it.")
+        guarded = with_guarded_terms(scope_footprint(func, here.scope).instances[block.identity], block)
+        if guarded is not block:
+            func, block = replaced(func, {block: (guarded,)}), guarded
         self.func, self.block, self.loop, self.scope = func, block, loop, here.scope
         self.found = scope_footprint(func, here.scope)
         self.instance, self.site = self.found.instances[block.identity], self.found.loop_sites[loop.var]
@@ -47,8 +52,26 @@ class _Move:
 
     def loops_for(self, accesses: Sequence[Access], write: bool, keep_unit_loops: bool) -> tuple[list[For], Block]:
         """Loops over the instances whose writes, or reads, are what `accesses` touch in one iteration of the loop."""
+        return self._loops_through([(access, self._axes_at(access, write)) for access in accesses], keep_unit_loops)
+
+    def loops_behind(self, write: Access, keep_unit_loops: bool) -> tuple[list[For], Block]:
+        """Loops over the instances whose window of reads ends at what a producer writes in one iteration."""
+        reads = footprint(self.block).reads(write.buffer)
+        summed = {axis.var: (axis.start, axis.extent) for axis in self.block.axes_of(AxisKind.REDUCE)}
+        equations = []
+        for axis in range(len(write.indices)):
+            if span := union([sweep(r.site.analyzer, r.indices[axis], summed | r.site.running(0)) for r in reads]):
+                equations.append(((span.first + span.width).expr(), symbol(axis)))
+        spatial = [axis.var for axis in self.block.axes_of(AxisKind.SPATIAL)]
+        guess = solve(reads[0].site.outer(0).analyzer, equations, spatial)
+        there = substitution({symbol(axis): index for axis, index in enumerate(write.indices)})
+        return self._loops_through([(write, {var: there(value) for var, value in guess.items()})], keep_unit_loops)
+
+    def _loops_through(
+        self, needs: Sequence[tuple[Access, dict[Var, Expr]]], keep_unit_loops: bool
+    ) -> tuple[list[For], Block]:
+        """Loops over a box that holds the instance given for each access, in one iteration of the loop."""
         outer = self.site.outer(len(self.site.loops))
-        needs = [(access, self._axes_at(access, write)) for access in accesses]
         box = []
         for axis in self.block.axes:
             spans = [
@@ -71,8 +94,8 @@ class _Move:
             values[var] = start
         here, axes = substitution(values), self._axes_at(write, write=False)
         around = Site(self.site.given, (*self.site.loops, *ranges))
-        simplify = around.analyzer.simplify
-        box = [(simplify(here(axes[a.var])), ONE) if a.var in axes else (a.start, a.extent) for a in self.block.axes]
+        tidy = around.analyzer.simplify
+        box = [(tidy(here(axes[a.var])), ONE) if a.var in axes else (a.start, a.extent) for a in self.block.axes]
         inner, moved = loops_over(self.block, box, around, keep_unit_loops=False)
         guards = [guard for guard in map(here, write.site.conditions) if not around.analyzer.prove(guard)]
         copies = [For(var, extent, (), start=start) for var, start, extent in ranges]
@@ -120,6 +143,7 @@ class _Move:
 
 def compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops: bool, index: int) -> PrimFunc:
     move = _Move(func, block, loop)
+    block = move.block
     for buffer in move.outputs:
         require_intermediate(func, move.scope, block, buffer)
         require_sole_writer(move.found.writes(buffer), block)
@@ -151,13 +175,24 @@ def reverse_compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops:
     except Refusal:
         with suppress(Refusal):  # what an iteration produces may be no box, as after fuse and split
             return _place_consumer(move, *move.loops_like(last), last.buffer, index)
+        with suppress(Refusal):  # a stencil also reads what earlier iterations have produced
+            return _place_consumer(move, *move.loops_behind(last, keep_unit_loops), None, index)
         raise
 
 
-def _place_consumer(move: _Move, loops: Sequence[For], moved: Block, source: Buffer, index: int) -> PrimFunc:
+def _place_consumer(move: _Move, loops: Sequence[For], moved: Block, source: Buffer | None, index: int) -> PrimFunc:
+    """However its loops were guessed, a consumer keeps its answer if the same instances run, on finished inputs.
+
+    Guards keep it to what this iteration has written of `source`, and to the instances that ran before.
+    """
     result, stretch = move.place(loops, moved, index)
-    if missing := _conditions_for_inputs(stretch, moved, source, len(move.site.loops)):
+    if source and (missing := _conditions_for_inputs(stretch, moved, source, len(move.site.loops))):
         moved = _with_conditions(moved, missing)
+        result, stretch = move.place(loops, moved, index)
+    if not move.ran_before(new := stretch.found.instances[moved.identity]):
+        here = substitution({axis.var: axis.value for axis in moved.axes})
+        limits = map(here, conditions_to_run(move.found, move.block, stretch.depth) or ())
+        moved = _with_conditions(moved, [simplify(limit) for limit in limits if not new.site.analyzer.prove(limit)])
         result, stretch = move.place(loops, moved, index)
     require_pure(stretch.found, moved)
     stretch.require_settled_inputs(moved)

@@ -7,12 +7,12 @@ from treadle.analysis.accesses import Access, Footprint, Site
 from treadle.analysis.dependence import distances
 from treadle.analysis.structure import Accumulation, accumulation, identity_of
 from treadle.arith.analyzer import simplify
-from treadle.ir.expr import ONE, ZERO, Buffer, Expr, Load, Var, binary, conjunction, conjuncts
+from treadle.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, Load, Var, binary, conjunction, conjuncts
 from treadle.ir.stmt import Axis, AxisKind, Block, For, LoopKind, PrimFunc, Store
 from treadle.ir.visit import blocks_in, substitute, substitute_body, substitution, with_fresh_definitions
 from treadle.schedule.buffers import with_allocation
 from treadle.schedule.dataflow import scope_footprint
-from treadle.schedule.instances import require_static_instances
+from treadle.schedule.instances import require_pure, require_static_instances
 from treadle.schedule.sums import first_term, loops_feeding, require_init_first, starts_with_init
 from treadle.schedule.tree import Refusal, nest, own_loops, plain_position, replaced, replaced_in, unused_name
 
@@ -26,9 +26,16 @@ def decompose_reduction(func: PrimFunc, block: Block, loop: For) -> tuple[PrimFu
     instance = found.instances[block.identity]
     require_static_instances(instance, block)
     _require_sum_inside(instance, block, loops)
-    summed = _reduce_loops(instance, block, loops)
-    _require_init_at_start(found, block, loops, summed)
-    require_init_first(found, block, loops, found.under(loop))
+    try:
+        summed = _reduce_loops(instance, block, loops)
+        opening: Expr = TRUE
+    except Refusal:
+        if not _are_separate_sums(found, block, loops):
+            raise
+        summed, opening = [], conjunction(axis.value == axis.start for axis in block.axes_of(AxisKind.REDUCE))
+    else:
+        _require_init_at_start(found, block, loops, summed)
+        require_init_first(found, block, loops, found.under(loop))
 
     values: dict[Var, Expr] = {}
     kept = []
@@ -39,9 +46,24 @@ def decompose_reduction(func: PrimFunc, block: Block, loop: For) -> tuple[PrimFu
         values[each.var] = start if each in summed else kept[-1].var
     around = instance.site.outer(len(position.loops) - len(loops))
     init = _init_block(unused_name(func, f"{block.name}_init"), block, values)
-    init = replace(init, predicate=_first_term_runs(block, summed, values, around, kept))
+    opening = substitute(substitute(opening, {axis.var: axis.value for axis in block.axes}), values)
+    init = replace(init, predicate=conjunction((_first_term_runs(block, summed, values, around, kept), opening)))
     update = replace(block, name=unused_name(func, f"{block.name}_update"), init=(), declared_reads=None)
     return replaced(func, {loop: (*nest(kept, (init,)), *replaced_in(loop, {block: (update,)}))}), init
+
+
+def _are_separate_sums(found: Footprint, block: Block, loops: Sequence[For]) -> bool:
+    """Whether the loops hold only a pure block, none of whose instances runs twice.
+
+    Each init is then the first to touch its element, and its inputs do not change. So all the inits can run
+    beforehand, in a copy of every loop, even of one that mixes spatial and reduce axes.
+    """
+    instance = found.instances[block.identity]
+    if any(len(loop.body) != 1 for loop in loops) or not all(block in a.site.path for a in found.under(loops[0])):
+        return False
+    require_pure(found, block)
+    apart = distances(instance, instance, len(instance.site.loops) - len(loops), len(loops))
+    return all(distance == 0 for distance in apart)
 
 
 def _init_block(name: str, block: Block, loop_values: Mapping[Var, Expr]) -> Block:

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 from treadle.analysis.naming import naming_faults
 from treadle.analysis.verifier import first_race, verify
 from treadle.errors import ScheduleError
+from treadle.ir.expr import TooDeep
 from treadle.ir.module import Module
 from treadle.ir.printer import print_script
 from treadle.ir.stmt import SCHEDULED, Allocate, Block, For, Let, PrimFunc, Stmt
@@ -48,6 +49,8 @@ def step(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             result = method(self, *args, **kwargs)  # type: ignore[arg-type]
         except Refusal as refusal:
             raise ScheduleError(self._explain(refusal, (*given, *named.values()))) from None
+        except TooDeep as error:
+            raise ScheduleError(f"cannot {name}: {error}.\nKeep one of the stages in a buffer.") from None
         at = {parameters.names.index(key): value for key, value in self._recorded_as.items()}
         args = tuple(at.get(position, value) for position, value in enumerate(given))
         kwargs = {key: self._recorded_as.get(key, value) for key, value in named.items()}
@@ -62,8 +65,19 @@ def step(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 class ScheduleState:
-    def __init__(self, mod: Module | PrimFunc, *, seed: int | None = None, debug_mask: str | int = "none") -> None:
-        """Starts from a module, or from a function, which becomes "main". `debug_mask="all"` verifies every step."""
+    def __init__(
+        self,
+        mod: Module | PrimFunc,
+        *,
+        seed: int | None = None,
+        debug_mask: str | int = "none",
+        error_render_level: str = "detail",
+        enable_check: bool = True,
+    ) -> None:
+        """Starts from a module, or from a function, which becomes "main". `debug_mask="all"` verifies every step.
+
+        The last two are TVM's, and change nothing: every step is checked, and every refusal explained.
+        """
         if not isinstance(mod, Module | PrimFunc):
             raise ScheduleError(f"a Schedule starts from a Module or a PrimFunc, not a {type(mod).__name__}")
         self._mod = Module({"main": mod}) if isinstance(mod, PrimFunc) else mod
@@ -87,6 +101,11 @@ class ScheduleState:
     def original(self) -> Module:
         """The module before the first step."""
         return self._original
+
+    @property
+    def func_working_on(self) -> str | None:
+        """The name that `work_on` was given."""
+        return self._function
 
     @property
     def trace(self) -> Trace:
@@ -119,7 +138,11 @@ class ScheduleState:
         if not isinstance(handle, Handle | str):
             raise ScheduleError(f"cannot get: expected a block or a loop, not {type(handle).__name__}")
         try:
-            return self._resolved(handle) if isinstance(handle, ExprRV) else self._block_or_loop(handle)[1]
+            if isinstance(handle, ExprRV):
+                return self._resolved(handle)
+            function, stmt = self._statement(handle)
+            func = self._mod[function]
+            return stmt or Block("root", (), func.body, annotations=func.annotations)
         except Refusal as refusal:
             raise ScheduleError(f"cannot get: {refusal.reason}.\n{refusal.advice}") from None
 

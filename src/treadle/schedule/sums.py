@@ -1,10 +1,13 @@
 """Conditions on the loops around a block that sums: which of them it sums over, and when its init runs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from treadle.analysis.accesses import Access, Footprint
 from treadle.analysis.dependence import distances, iteration_at
-from treadle.ir.expr import Expr, Var
+from treadle.analysis.structure import accumulation
+from treadle.arith.analyzer import simplify
+from treadle.ir.expr import ZERO, Const, Expr, Var, conjunction, conjuncts, select
 from treadle.ir.stmt import AxisKind, Block, For
 from treadle.ir.visit import substitute
 from treadle.schedule.tree import Refusal
@@ -31,6 +34,49 @@ def starts_with_init(found: Footprint, block: Block, outermost: For, loop: For) 
     value = iteration_at(instance, first_term(instance, block), depth, level)
     start = instance.site.loops[level][1]
     return value is not None and value.pure and start.pure and instance.site.analyzer.prove(value <= start)
+
+
+def with_guarded_terms(instance: Access, block: Block) -> Block:
+    """The block, with the part of its predicate that skips terms of a sum moved into its body, where it can travel.
+
+    That part must speak only of loops that are axes. The predicate keeps what it says of the first term, so the same
+    inits run, and each instance that is added stores back what was there.
+    """
+    fold, loops = accumulation(block), {var for var, _, _ in instance.site.loops}
+    axes: dict[Var, Expr] = {a.value: a.var for a in block.axes if isinstance(a.value, Var) and a.value in loops}
+    summed = (a for a in block.axes_of(AxisKind.REDUCE) if isinstance(a.start, Const))
+    starts = {a.value: a.start for a in summed if isinstance(a.value, Var) and a.value in loops}
+    parts = conjuncts(block.predicate)
+    guards = {
+        part: substitute(part, starts)
+        for part in parts
+        if part.pure and not part.vars.isdisjoint(starts) and part.vars & loops <= axes.keys()
+    }
+    if fold is None or not guards or not all(map(instance.site.analyzer.prove, guards.values())):
+        return block
+    store = fold.store
+    value = select(substitute(conjunction(guards), axes), store.value, store.buffer[store.indices])
+    predicate = simplify(conjunction(guards.get(part, part) for part in parts))
+    return replace(block, body=(replace(store, value=value),), predicate=predicate, declared_reads=None)
+
+
+def opens_in_order(instance: Access, block: Block, depth: int) -> bool:
+    """Whether each sum meets its first term before the others, with the loops below `depth` in their present order.
+
+    Loops of fixed ranges count like the digits of a number, so it is enough to compare two such numbers.
+    """
+    point = first_term(instance, block)
+    lead: Expr = ZERO
+    for level, (var, start, extent) in enumerate(instance.site.loops[depth:], depth):
+        value = iteration_at(instance, point, depth, level)
+        if (
+            value is None
+            or not value.pure
+            or (level > depth and not all(isinstance(x, Const) for x in (start, extent)))
+        ):
+            return False
+        lead = lead * extent + (var - value)
+    return instance.site.analyzer.prove(lead >= 0)
 
 
 def require_init_first(found: Footprint, block: Block, loops: Sequence[For], others: Sequence[Access]) -> None:

@@ -14,7 +14,7 @@ _THREAD_AXES = (*(f"{level}.{axis}" for level in ("blockIdx", "threadIdx", "vthr
 def bind(func: PrimFunc, loop: For, thread: str) -> PrimFunc:
     if thread not in _THREAD_AXES:
         raise Refusal(f"there is no thread axis {thread!r}", loop, f"Give one of: {', '.join(_THREAD_AXES)}.")
-    require_independent_iterations(func, loop)
+    require_independent_iterations(func, loop, thread)
     _require_free_axis(func, loop, thread)
     return replaced(func, {loop: (replace(loop, kind=LoopKind.THREAD, thread=thread),)})
 

@@ -122,8 +122,11 @@ class Trace:
     def show(self) -> None:
         print(self)
 
-    def apply_to_schedule(self, sch: Any) -> None:
-        """Takes the same steps on another schedule. If one is refused, those before it remain."""
+    def apply_to_schedule(self, sch: Any, remove_postproc: bool = False) -> None:
+        """Takes the same steps on another schedule. If one is refused, those before it remain.
+
+        TVM requires `remove_postproc`. No step here is post-processing, so it changes nothing.
+        """
         handles: dict[Handle, Handle] = {}
         for step in self.steps:
             args, kwargs = (map_handles(part, handles.__getitem__) for part in (step.args, step.kwargs))

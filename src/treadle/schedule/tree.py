@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from treadle.analysis.views import views_stand_alone
 from treadle.ir.expr import Buffer
 from treadle.ir.names import NameSupply
 from treadle.ir.stmt import Allocate, Block, Body, For, PrimFunc, Stmt
@@ -85,11 +86,11 @@ def position_of(func: PrimFunc, stmt: Stmt) -> Position:
 
 
 def plain_position(func: PrimFunc, stmt: Stmt) -> Position:
-    """The position of a statement that has only loops around it in its scope's body, and no views in sight."""
+    """The position of a statement that has only loops around it in its scope's body, and no tangled views in sight."""
     for outer in path_to(func, stmt)[:-1]:
-        if isinstance(outer, Block) and outer.matches:
+        if isinstance(outer, Block) and outer.matches and not views_stand_alone(func, outer):
             advice = "Index the buffers themselves, or schedule the outer block as a whole."
-            raise Refusal(f'it is inside block "{outer.name}", whose views may overlap', outer, advice)
+            raise Refusal(f'it is inside block "{outer.name}", whose views may overlap or overhang', outer, advice)
     position = position_of(func, stmt)
     for between in position.between:
         if not isinstance(between, For):

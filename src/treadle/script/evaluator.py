@@ -74,7 +74,6 @@ class Evaluator:
         self.names: ChainMap[str, Any] = ChainMap({}, names, _BUILTINS)  # type: ignore[arg-type]
         if sandbox is None:
             self.names.maps.append(vars(builtins))
-        self._depths: dict[Expr, int] = {}
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -86,7 +85,7 @@ class Evaluator:
         try:
             value = self.complete(self._value(node))
             if isinstance(value, Expr):
-                self._require_shallow(value)
+                _require_shallow(value)
             if self._sandbox is not None:
                 self._sandbox.charge(value)
         except Exception as error:
@@ -127,14 +126,6 @@ class Evaluator:
         if self._sandbox is not None:
             self._sandbox.require_modest(symbol, a, b)
         return function(a, b)
-
-    def _require_shallow(self, expr: Expr) -> int:
-        depth = self._depths.get(expr)
-        if depth is None:
-            depth = self._depths[expr] = 1 + max(map(self._require_shallow, expr.operands), default=0)
-        if depth > MAX_DEPTH:
-            raise ScriptError(f"this expression is more than {MAX_DEPTH} operations deep; name a part of it first")
-        return depth
 
     def _value(self, node: ast.expr) -> Any:
         match node:
@@ -242,3 +233,8 @@ class Evaluator:
             self.names.update(self.unpack(generators[0].target, item))
             if all(map(self.evaluate, generators[0].ifs)):
                 yield from self._comprehension(element, generators[1:])
+
+
+def _require_shallow(expr: Expr) -> None:
+    if expr.depth > MAX_DEPTH:
+        raise ScriptError(f"this expression is more than {MAX_DEPTH} operations deep; name a part of it first")

@@ -246,13 +246,17 @@ class KernelParser(FunctionParser):
         loops = domain if isinstance(domain, tuple) else (domain,)
         if not loops or not all(isinstance(loop, Loop) for loop in loops):
             raise self.source.error(node.iter, "a loop runs over range, T.grid, T.serial or another kind of loop")
-        named_loops = self.unpack(node.target, loops[0] if len(loops) == 1 else loops)
+        whole = node.target.id if isinstance(node.target, ast.Name) and len(loops) > 1 else None
+        if whole:  # `for index in T.grid(...)` names the tuple of them all
+            named_loops = [(f"{whole}_{number}", loop) for number, loop in enumerate(loops)]
+        else:
+            named_loops = self.unpack(node.target, loops[0] if len(loops) == 1 else loops)
         if len(named_loops) != len(loops):
             raise self.source.error(node.target, f"these are {len(loops)} loops, and each needs a name")
         variables = [Var(name) for name, _ in named_loops]
         self._loops.update(zip(variables, loops))
         with self._frame() as frame:
-            self.names.update((var.name, var) for var in variables)
+            self.names.update({whole: tuple(variables)} if whole else {var.name: var for var in variables})
             self.statements(node.body)
         body = tuple(frame.body)
         for var, loop in zip(reversed(variables), reversed(loops)):

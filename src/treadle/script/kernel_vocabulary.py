@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from treadle.errors import ScriptError
-from treadle.ir.expr import ONE, ZERO, Buffer, Var, as_index, cast, static
+from treadle.ir.expr import ONE, ZERO, Buffer, Expr, SizeVar, Var, as_index, cast, static
 from treadle.ir.stmt import AxisKind, LoopKind, Region
-from treadle.script.forms import Allocation, Directive, Iteration, Loop, Namespace, View, attributes, sizes
+from treadle.script.forms import Allocation, Declaration, Directive, Iteration, Loop, Namespace, View, attributes, sizes
 from treadle.script.regions import as_region, span
 from treadle.script.scalar_vocabulary import element_type
 
@@ -29,13 +29,21 @@ def _buffer(
     """A buffer that is yet to be named. `align` and `offset_factor` are hints, and nothing relies on them."""
     if data is not None or axis_separators or buffer_type not in ("", "default"):
         raise ScriptError("data, buffer_type and axis_separators are not supported; T.match_buffer makes a view")
-    shape, strides = sizes(shape), sizes(strides) if strides is not None else ()
+    shape, strides = sizes(shape), _strides(strides)
     if any((static(size) or 0) < 0 for size in shape):
         raise ScriptError(f"the shape {list(shape)} has a negative dimension")
     if strides and len(strides) != len(shape):
         raise ScriptError(f"a buffer of {len(shape)} dimensions is given {len(strides)} strides")
     offset = None if elem_offset is None else as_index(elem_offset)
     return Buffer("", shape, element_type(dtype), _string(scope, "a scope") or "global", strides or None, offset)
+
+
+def _strides(given: Any) -> tuple[Expr, ...]:
+    """A string, or `T.int64()`, stands for a stride that the caller chooses and that nothing else refers to."""
+    if not isinstance(given, tuple | list):
+        return () if given is None else sizes(given)
+    names = ("stride" if isinstance(each, Declaration) else each for each in given)
+    return sizes([SizeVar(each) if isinstance(each, str) else each for each in names])
 
 
 class _BufferType:

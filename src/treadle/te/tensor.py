@@ -61,7 +61,7 @@ class Reduce(Expr):
         self.combine, self.identity, self.source, self.axis = combine, identity, source, axis
         self.condition, self.value_index = condition, value_index
         self.dtype, self.operands, self.pure = source[value_index].dtype, (*source, *identity, condition), False
-        self.exact, self.scale = False, math.inf
+        self.exact, self.scale, self.depth = False, math.inf, 1 + max(operand.depth for operand in self.operands)
         self.vars = frozenset().union(*(operand.vars for operand in self.operands))
 
     def __repr__(self) -> str:

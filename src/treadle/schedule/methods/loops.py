@@ -112,6 +112,8 @@ class LoopMethods(ScheduleState):
                         vi, vj = T.axis.remap("SS", [i, j])
                         B[vi, vj] = A[vi, vj] * 2.0
         """
+        if not ordered_loops:
+            return
         function = self._function_of(ordered_loops)
         ordered = [self._loop(loop, function) for loop in ordered_loops]
         self._commit(function, loops.reorder(self.mod[function], ordered))

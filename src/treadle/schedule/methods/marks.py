@@ -95,6 +95,8 @@ class MarkingMethods(ScheduleState):
     def bind(self, loop: LoopRV, thread_axis: str) -> None:
         """Gives a loop's iterations to an axis of a GPU: `blockIdx`, `threadIdx` or `vthread`, with .x, .y or .z.
 
+        A loop that a block sums over can be given only to `threadIdx`, whose threads can combine their terms.
+
         Before::
 
             @T.prim_func

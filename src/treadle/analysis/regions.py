@@ -1,6 +1,7 @@
 """The boxes of buffers that statements read and write."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from treadle.analysis.accesses import Access, footprint, lies_within
 from treadle.arith.analyzer import equal
@@ -41,12 +42,16 @@ def outside_accesses(block: Block, write: bool) -> dict[Buffer, list[Access]]:
     return result
 
 
-def block_regions(block: Block, write: bool) -> tuple[Region, ...]:
-    """What a block declares, or else a box of each buffer that one of its instances reads or writes."""
-    declared = block.declared_writes if write else block.declared_reads
-    if declared is not None:
-        return declared
-    return tuple(swept_region(accesses, 0) for accesses in outside_accesses(block, write).values())
+def with_regions(block: Block) -> Block:
+    """Where a block declares nothing, gives it a box of each buffer that one of its instances reads or writes."""
+
+    def regions(declared: tuple[Region, ...] | None, write: bool) -> tuple[Region, ...]:
+        if declared is not None:
+            return declared
+        return tuple(swept_region(accesses, 0) for accesses in outside_accesses(block, write).values())
+
+    reads, writes = regions(block.declared_reads, False), regions(block.declared_writes, True)
+    return replace(block, declared_reads=reads, declared_writes=writes)
 
 
 def undeclared_access(block: Block) -> str | None:

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from treadle import dtype as dt
+from treadle.errors import ScriptError
 from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Var
 
 Body: TypeAlias = tuple["Stmt", ...]
@@ -237,16 +238,16 @@ class Block(Stmt):
     @property
     def reads(self) -> tuple[Region, ...]:
         """The inputs, in the order in which primitives number them."""
-        return self._regions(write=False)
+        return self._known(self.declared_reads)
 
     @property
     def writes(self) -> tuple[Region, ...]:
-        return self._regions(write=True)
+        return self._known(self.declared_writes)
 
-    def _regions(self, write: bool) -> tuple[Region, ...]:
-        from treadle.analysis.regions import block_regions
-
-        return block_regions(self, write)
+    def _known(self, regions: tuple[Region, ...] | None) -> tuple[Region, ...]:
+        if regions is None:
+            raise ScriptError(f'block "{self.name}" declares no regions; Schedule.get gives it with them inferred')
+        return regions
 
     def axes_of(self, kind: AxisKind) -> list[Axis]:
         return [axis for axis in self.axes if axis.kind is kind]

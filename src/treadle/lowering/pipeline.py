@@ -11,6 +11,7 @@ from treadle.lowering.compaction import compact_buffers, plan_compaction
 from treadle.lowering.data import mark_data
 from treadle.lowering.half import widen_half_precision
 from treadle.lowering.promotion import promote_accumulators
+from treadle.lowering.shortening import shorten_expressions
 from treadle.lowering.versioning import version_loops
 from treadle.lowering.views import bind_views
 from treadle.lowering.workspace import place_buffers
@@ -29,6 +30,7 @@ def lower(func: PrimFunc) -> PrimFunc:
     body = compact_buffers(body, plan)
     body = version_loops(body, analyzer)
     body = promote_accumulators(body)
+    body = shorten_expressions(body)
     body = widen_half_precision(body)
     body = approximate_functions(body)
     body, workspace = place_buffers(body, func)

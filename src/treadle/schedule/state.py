@@ -9,6 +9,7 @@ from random import Random
 from typing import Any, ParamSpec, Self, TypeVar
 
 from treadle.analysis.naming import naming_faults
+from treadle.analysis.regions import with_regions
 from treadle.analysis.verifier import first_race, verify
 from treadle.errors import ScheduleError
 from treadle.ir.expr import TooDeep
@@ -134,7 +135,7 @@ class ScheduleState:
         return other
 
     def get(self, handle: Handle | str) -> Any:
-        """The block, the loop or the sampled number that a handle stands for now."""
+        """The block, the loop or the sampled number that a handle stands for now. A block declares its regions."""
         if not isinstance(handle, Handle | str):
             raise ScheduleError(f"cannot get: expected a block or a loop, not {type(handle).__name__}")
         try:
@@ -142,7 +143,8 @@ class ScheduleState:
                 return self._resolved(handle)
             function, stmt = self._statement(handle)
             func = self._mod[function]
-            return stmt or Block("root", (), func.body, annotations=func.annotations)
+            found = stmt or Block("root", (), func.body, annotations=func.annotations)
+            return with_regions(found) if isinstance(found, Block) else found
         except Refusal as refusal:
             raise ScheduleError(f"cannot get: {refusal.reason}.\n{refusal.advice}") from None
 

@@ -16,6 +16,7 @@ from treadle.ir.stmt import Axis, AxisKind, Block, PrimFunc
 from treadle.ir.visit import expressions_in
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.trace import BlockRV, LoopRV
+from treadle.schedule.tree import find
 from treadle.target import Target
 
 _TYPICAL_SIZE = 128
@@ -61,7 +62,10 @@ class Kernel:
         return self.sch.mod[self.function]
 
     def block(self, handle: BlockRV) -> Block:
-        return self.sch.get(handle)
+        """The very statement that is in the function, which accesses refer to."""
+        path = find(self.func, handle.identity)
+        assert path is not None and isinstance(path[-1], Block)
+        return path[-1]
 
     def extent(self, loop: LoopRV) -> Expr:
         return self.sch.get(loop).extent

@@ -259,8 +259,15 @@ def test_a_buffer_whose_shape_follows_a_loop():
             S = T.alloc_buffer((2, i + 1), "int32")
             for j, k in T.grid(2, i + 1):
                 S[j, k] = j + k
-            B[i] = S[0, i] + S[1, i // 2]
+            with T.block("B"):
+                vi = T.axis.spatial(6, i)
+                V = T.alloc_buffer((vi + 1,), "int32")
+                for k in range(vi + 1):
+                    V[k] = S[1, k]
+                B[vi] = S[0, vi] + V[B[vi]]
     """
-    found = np.zeros(6, "int32")
-    td.build(kernel(body, B=((6,), "int32")))(found)
+    run, found = td.build(kernel(body, B=((6,), "int32"))), np.arange(6, dtype="int32") // 2
+    run(found)
     assert found.tolist() == [i + 1 + i // 2 for i in range(6)]
+    with pytest.raises(InputError, match="whose size is 3"):
+        run(np.array([0, 0, 3, 0, 0, 0], "int32"))

@@ -6,8 +6,30 @@ from dataclasses import replace
 
 from treadle.analysis.accesses import resolve_match
 from treadle.ir.expr import TRUE, Expr, Var, conjunction
-from treadle.ir.stmt import Allocate, AxisKind, Block, Body, If, Let, Match, Stmt
-from treadle.ir.visit import map_statements, redirect_accesses, substitute_body
+from treadle.ir.stmt import Allocate, AxisKind, Block, Body, If, Let, Match, PrimFunc, Stmt
+from treadle.ir.visit import (
+    map_statements,
+    redirect_accesses,
+    replace_buffers,
+    substitute_body,
+    substitution,
+    updated,
+    walk,
+)
+
+
+def shapes_in_loops(func: PrimFunc) -> PrimFunc:
+    """Writes the shapes of a block's buffers in terms of the loops around it, since its axes are about to go."""
+
+    def rewrite(stmt: Stmt) -> Stmt | Body:
+        if not isinstance(stmt, Block):
+            return stmt
+        expand = substitution({axis.var: axis.value for axis in stmt.axes if axis.value.pure})
+        buffers = [each.buffer for each in walk((stmt,)) if isinstance(each, Allocate)]
+        changed = {old: new for old in buffers if (new := updated(old, shape=tuple(map(expand, old.shape)))) is not old}
+        return replace_buffers((stmt,), changed) if changed else stmt
+
+    return updated(func, body=map_statements(func.body, rewrite))
 
 
 def remove_blocks(body: Body) -> Body:

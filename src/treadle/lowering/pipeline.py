@@ -5,7 +5,7 @@ from dataclasses import replace
 from treadle.arith.analyzer import Analyzer
 from treadle.ir.stmt import PrimFunc
 from treadle.lowering.approximations import approximate_functions
-from treadle.lowering.blocks import remove_blocks
+from treadle.lowering.blocks import remove_blocks, shapes_in_loops
 from treadle.lowering.bounds import check_bounds
 from treadle.lowering.compaction import compact_buffers, plan_compaction
 from treadle.lowering.data import mark_data
@@ -22,6 +22,7 @@ def lower(func: PrimFunc) -> PrimFunc:
 
     Its attribute "workspace" is how many bytes of scratch memory a call needs.
     """
+    func = shapes_in_loops(func)
     plan = plan_compaction(func)  # on the very blocks that were verified, so that it finds the same proofs
     body = remove_blocks(bind_views(func, plan))
     body = mark_data(body, func)

@@ -237,13 +237,13 @@ def test_c_functions():
             build(value)(np.float32([1]))
 
 
-def test_a_shape_that_varies_with_a_block_is_refused():
+def test_a_shape_that_varies_with_data_is_refused():
     func = kernel(
         """
         for i in range(4):
             with T.block("b"):
                 v = T.axis.spatial(4, i)
-                S = T.alloc_buffer((v + 1,), "int64")
+                S = T.alloc_buffer((A[v] + 1,), "int64")
                 S[A[v]] = 1
                 A[v] = S[0]
         """,

@@ -9,6 +9,9 @@ from treadle.schedules.kernel import Kernel, block_loads, is_injective, size, st
 from treadle.schedules.steps import fused, is_worth_threads, run_on_threads
 
 _TASK_ELEMENTS = 4096
+_LINE_ELEMENTS = 16
+_WAYS = 8
+"""How many lines the first-level cache holds at once, however far apart they are."""
 _COST = 8
 """An element that goes through memory takes about as long as this many multiply-adds in a register tile."""
 
@@ -29,6 +32,9 @@ def elementwise(kernel: Kernel, handle: BlockRV, outer: int = 0) -> None:
     if not loops:
         return
     threaded = not outer and is_worth_threads(kernel, handle, _COST)
+    if along := _transposed_loop(kernel, block, loops):
+        _transpose_in_tiles(kernel, loops, along, threaded)
+        return
     count = _contiguous_loops(kernel, block, loops)
     *leading, inner = [*loops[:-count], fused(kernel, loops[-count:])]
     extent = static(kernel.extent(inner))
@@ -42,6 +48,30 @@ def elementwise(kernel: Kernel, handle: BlockRV, outer: int = 0) -> None:
         leading.pop()  # one short vector is too little for a task
     task = fused(kernel, leading) if threaded and leading else None
     (sch.vectorize if size(kernel.extent(vector)) >= 4 else sch.unroll)(vector)
+    run_on_threads(kernel, task)
+
+
+def _transposed_loop(kernel: Kernel, block: Block, loops: list[LoopRV]) -> LoopRV | None:
+    """The outer loop in which an operand is contiguous, if the innermost takes it to a new cache line every time."""
+    axes = {loop: axis for loop in loops for axis in block.axes if axis.value is loop.var}
+    if loops[-1] not in axes or size(kernel.extent(loops[-1])) <= _WAYS:
+        return None
+    for load in block_loads(block):
+        if abs(stride(load, axes[loops[-1]].var) or 0) >= _LINE_ELEMENTS:
+            for loop, axis in axes.items():
+                if stride(load, axis.var) == 1 and size(axis.extent) >= _WAYS:
+                    return loop
+    return None
+
+
+def _transpose_in_tiles(kernel: Kernel, loops: list[LoopRV], along: LoopRV, threaded: bool) -> None:
+    """Reads a few cache lines to their ends before it starts on others."""
+    sch, others = kernel.sch, [loop for loop in loops[:-1] if loop is not along]
+    line, within = sch.split(along, [None, _LINE_ELEMENTS])
+    group, lane = sch.split(loops[-1], [None, _WAYS])
+    sch.reorder(*others, line, group, within, lane)
+    task = fused(kernel, [*others, line]) if threaded else None
+    sch.vectorize(lane)
     run_on_threads(kernel, task)
 
 

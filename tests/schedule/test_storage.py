@@ -218,3 +218,17 @@ def test_the_overlap_must_have_been_computed_and_still_be_right(first, guard, re
             block D(i: 2) S: D[t * 2 + vi] = B[t * 4 + vi] + B[t * 4 + vi + 2]
     """
     refused(start("A[10] D[4]", "B[10]", body), reason, "rolling_buffer", "B", 0)
+
+
+def test_a_refusal_of_the_result_underlines_the_block_that_was_named():
+    sch = start(
+        "A[9, 4] D[7]",
+        "B[9]",
+        """
+        block B(i, k: 9, 4) SR: init B[vi] = 0; B[vi] += A[vi, vk]
+        block D(i: 7) S: D[vi] = B[vi] + B[vi + 2]
+        """,
+    )
+    sch.compute_at("B", sch.get_loops("D")[0])
+    sch.decompose_reduction("B", sch.get_loops("B")[-1])
+    assert "^^^" in refused(sch, "writes B too", "rolling_buffer", "B_init", 0)

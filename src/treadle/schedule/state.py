@@ -244,6 +244,11 @@ class ScheduleState:
         wanted = [identity(refusal.at)] if refusal.at else []
         wanted += [h.var if isinstance(h, LoopRV) else h.identity for h in handles if refusal.at]
         funcs = [func for func in self._mod.functions.values() if isinstance(func, PrimFunc)]
+        names = {arg for arg in args if isinstance(arg, str) and refusal.at}
+        named = (
+            s for func in funcs if names for s in statements(func.body) if isinstance(s, Block) and s.name in names
+        )
+        wanted += [block.identity for block in named]
         if path := next(filter(None, (find(func, each) for each in wanted for func in funcs)), None):
             lines.append(print_script(path[0], underline=path[-1]).rstrip())
         return "\n".join([*lines, refusal.advice]).rstrip()

@@ -220,15 +220,8 @@ def test_the_overlap_must_have_been_computed_and_still_be_right(first, guard, re
     refused(start("A[10] D[4]", "B[10]", body), reason, "rolling_buffer", "B", 0)
 
 
-def test_a_refusal_of_the_result_underlines_the_block_that_was_named():
-    sch = start(
-        "A[9, 4] D[7]",
-        "B[9]",
-        """
-        block B(i, k: 9, 4) SR: init B[vi] = 0; B[vi] += A[vi, vk]
-        block D(i: 7) S: D[vi] = B[vi] + B[vi + 2]
-        """,
-    )
-    sch.compute_at("B", sch.get_loops("D")[0])
-    sch.decompose_reduction("B", sch.get_loops("B")[-1])
+def test_a_refusal_about_an_earlier_version_underlines_the_block_that_was_named():
+    sch = start("sliding")
+    sch.decompose_reduction("B", sch.get_loops("B")[2])
+    sch.rolling_buffer("P", 0)
     assert "^^^" in refused(sch, "writes B too", "rolling_buffer", "B_init", 0)

@@ -7,9 +7,10 @@ from dataclasses import replace
 from treadle.analysis.structure import store_accumulation
 from treadle.arith.analyzer import Analyzer
 from treadle.arith.inverse import left_inverse
-from treadle.ir.expr import TRUE, ZERO, Buffer, Call, Const, Expr, Load, conjunction, product, static
+from treadle.ir.expr import TRUE, ZERO, Buffer, Call, Expr, Load, conjunction, product, static
 from treadle.ir.stmt import Allocate, Body, Evaluate, For, If, LoopKind, Stmt, Store
 from treadle.ir.visit import bottom_up, map_bodies, with_fresh_definitions
+from treadle.lowering.versioning import is_tile
 
 _MOST_ELEMENTS = 512
 """As many as the largest register file holds."""
@@ -30,7 +31,11 @@ def _promote(stmt: Stmt) -> Body:
         return ()
     element = Load(inner.buffer, inner.indices)
     tile = [loop for loop in loops if loop.var in element.vars]
-    if loops[0].kind is not LoopKind.SERIAL or loops[0] in tile or not all(map(_is_written_out, tile)):
+    if (
+        loops[0].kind is not LoopKind.SERIAL
+        or loops[0] in tile
+        or not all(is_tile(loop) and loop.start is ZERO for loop in tile)
+    ):
         return ()
     shape, variables = tuple(loop.extent for loop in tile), [loop.var for loop in tile]
     is_held_already = _fits(inner.buffer.shape) and element.vars <= set(variables)
@@ -57,12 +62,6 @@ def _fits(shape: tuple[Expr, ...]) -> bool:
 
 def _is_prefetch(stmt: Stmt) -> bool:
     return isinstance(stmt, Evaluate) and isinstance(stmt.value, Call) and stmt.value.op == "prefetch"
-
-
-def _is_written_out(loop: For) -> bool:
-    return (
-        loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and loop.start is ZERO and isinstance(loop.extent, Const)
-    )
 
 
 def _nest(loops: list[For], store: Store) -> Body:

@@ -24,14 +24,15 @@ def version_loops(body: Body, analyzer: Analyzer) -> Body:
     return tuple(_Versioner(stmt).descend(stmt, analyzer) for stmt in simplify_body(body, analyzer))
 
 
-def _is_tile(loop: For) -> bool:
+def is_tile(loop: For) -> bool:
+    """Whether a loop is written out, in copies or in lanes."""
     return loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and isinstance(loop.extent, Const)
 
 
 def _operations(stmt: Stmt) -> int:
     """About how many it is written out as, in vectors of 16."""
     inside = sum(_operations(inner) for body in bodies(stmt) for inner in body)
-    if isinstance(stmt, For) and _is_tile(stmt):
+    if isinstance(stmt, For) and is_tile(stmt):
         count = static(stmt.extent) or 0
         inside *= count if stmt.kind is LoopKind.UNROLLED else min(count // 16 + 1, 16)
     return 1 + inside + len(subexpressions(*own_expressions(stmt)))
@@ -43,7 +44,7 @@ class _Versioner:
 
     def descend(self, stmt: Stmt, analyzer: Analyzer) -> Stmt:
         match stmt:
-            case For() if not _is_tile(stmt):
+            case For() if not is_tile(stmt):
                 return updated(stmt, body=self.version(stmt.body, analyzer.within((stmt.var, stmt.start, stmt.extent))))
             case If(condition, body, otherwise):
                 otherwise = otherwise and self.version(otherwise, analyzer.assuming(negate(condition)))
@@ -86,7 +87,7 @@ def _guards(
             conditions = [e.condition for e in subexpressions(*own_expressions(stmt)) if isinstance(e, Select)]
             for condition in conditions + ([stmt.condition] if isinstance(stmt, If) else []):
                 yield from ((comparison, tile, inner) for comparison in _comparisons(condition))
-        if isinstance(stmt, For) and _is_tile(stmt) and stmt.start.vars.isdisjoint(inner):
+        if isinstance(stmt, For) and is_tile(stmt) and stmt.start.vars.isdisjoint(inner):
             yield from _guards(stmt.body, {**tile, stmt.var: (stmt.start, stmt.extent)}, inner, True)
         elif isinstance(stmt, For):
             yield from _guards(stmt.body, tile, inner | {stmt.var}, True)

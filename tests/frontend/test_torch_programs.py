@@ -188,3 +188,16 @@ def test_wrong_arguments_are_named():
 def test_torch_is_imported_on_first_use():
     program = "import sys, treadle; treadle.from_torch, treadle.compile; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tensor_with_the_negative_bit_is_read_as_its_values_and_never_written(dtype):
+    x = torch._neg_view(torch.arange(1, 4, dtype=dtype))
+    mod = td.from_torch(lambda y: y * 2, (x,))
+    model = td.compile(mod)
+    for result in (model(x), model.run({"y": x})["output"], td.interpret(mod, x)):
+        assert result.tolist() == [-2, -4, -6]
+    with pytest.raises(td.InputError, match="resolve_neg"):
+        model.run({"y": x.clone()}, out={"output": x})
+    model.run({"y": x}, out={"output": (out := x.resolve_neg())})
+    assert out.tolist() == [-2, -4, -6] and x.tolist() == [-1, -2, -3]

@@ -71,6 +71,22 @@ def device_array(
     return lent.view(dt.to_numpy(dtype), DeviceArray)
 
 
+def is_negated(value: Any) -> bool:
+    """Torch negates a tensor lazily, by a flag that DLPack leaves out. Its memory then holds the opposite numbers."""
+    return hasattr(value, "is_neg") and value.is_neg() is True
+
+
+def with_plain_memory(value: Any) -> Any:
+    """The array, or a copy if its memory does not hold its values."""
+    return value.resolve_neg() if is_negated(value) else value
+
+
+def require_plain_memory(name: str, value: Any) -> None:
+    """For an array that is written to, which no copy can stand in for."""
+    if is_negated(value):
+        raise InputError(f"{name!r} is written to, but has torch's negative bit set; pass its resolve_neg() instead")
+
+
 def from_dlpack(name: str, value: Any, stream: int | None) -> DeviceArray:
     """The producer makes `stream` wait for its own work. The capsule is left unconsumed, so it frees the tensor."""
     try:

@@ -6,7 +6,7 @@ import ctypes
 import operator
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -144,14 +144,15 @@ class Program:
             slots.append(value if parameter.is_scalar else address_of(value) - layout.offset_bytes[index])
         return Call(layout, self._slots(*slots, *self._weight_addresses, *layout.implicit), given, passed)
 
-    def call(self, inputs: Sequence[Any]) -> list[Any]:
+    def call(self, inputs: Sequence[Any], empty: Callable[..., np.ndarray] = np.empty) -> list[Any]:
         """Runs a function whose parameters are input arrays and then outputs, and returns the outputs as new arrays.
 
         Checking takes longer than a small model does, so it is done once for arrays of each dtype, shape and layout.
+        From then on `empty(shape, dtype)` allocates the outputs.
         """
         key = tuple([(x.dtype, x.shape, x.flags.num & _IN_ORDER) if type(x) is np.ndarray else None for x in inputs])
         if shortcut := self._shortcuts.get(key):
-            outputs = [np.empty(shape, dtype) for shape, dtype in shortcut.outputs]
+            outputs = [empty(shape, dtype) for shape, dtype in shortcut.outputs]
             slots = self._pack_slots(*map(address_of, inputs), *map(address_of, outputs), *shortcut.last_slots)
             self._enter(slots, shortcut.workspace_bytes)
             return outputs

@@ -88,6 +88,8 @@ def as_array(parameter: Parameter, value: Any) -> np.ndarray:
 def _foreign_array(parameter: Parameter, value: Any) -> np.ndarray:
     if isinstance(value, np.generic) and not parameter.is_written:
         return np.asarray(value)
+    if parameter.is_written:
+        dlpack.require_plain_memory(parameter.name, value)
     return array_by_dlpack(parameter.name, parameter.dtype, value)
 
 
@@ -95,6 +97,10 @@ def array_by_dlpack(name: str, dtype: str, value: Any) -> np.ndarray:
     """Another library's array in this CPU's memory, for a parameter of this name and type."""
     if not hasattr(value, "__dlpack__"):
         raise InputError(f"{name!r} must be a NumPy or DLPack array, not {type(value).__name__}")
+    if (plain := dlpack.with_plain_memory(value)) is not value:
+        copy = array_by_dlpack(name, dtype, plain)
+        copy.flags.writeable = False  # a write would not reach the caller
+        return copy
     if dtype == "bfloat16" and value.__dlpack_device__()[0] == dlpack.CPU:  # a type that NumPy's lacks
         return dlpack.from_dlpack(name, value, None).view(np.ndarray)
     try:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.runtime.dlpack import DeviceArray
+from treadle.runtime.dlpack import DeviceArray, require_plain_memory, with_plain_memory
 from treadle.runtime.gpu import cuda, opencl
 from treadle.runtime.gpu.code import Code
 from treadle.runtime.gpu.device import Device, Memory
@@ -80,7 +80,9 @@ class GPUProgram(Program):
         assert self._loaded is not None
         if parameter.is_scalar or argument is ALLOCATE or isinstance(argument, np.ndarray):
             return None
-        array = self._loaded.device.borrow(parameter.name, argument)
+        if parameter.is_written:
+            require_plain_memory(parameter.name, argument)
+        array = self._loaded.device.borrow(parameter.name, with_plain_memory(argument))
         if array is not None and not (array.flags.aligned and (array.flags.c_contiguous or parameter.strides)):
             raise InputError(f"{parameter.name!r} is on the GPU, so it must be contiguous; pass a contiguous copy")
         return array

@@ -8,6 +8,7 @@ import math
 import mmap
 import os
 import platform
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -72,15 +73,34 @@ def make_executable(address: int, size: int) -> None:
         raise TargetError(f"this system does not let generated code run: {os.strerror(ctypes.get_errno())}")
 
 
-def map_file(file: IO[bytes]) -> mmap.mmap:
-    """The whole of a file, read-only. Every page is mapped now: a prefetch of one that is not would do nothing."""
+def map_file(file: IO[bytes], populate: bool = True) -> memoryview:
+    """The whole of a file, read-only, for as long as any part of the view lasts. It keeps no descriptor open.
+
+    With `populate`, every page is mapped now: a prefetch of one that is not would do nothing.
+    """
     require_platform()
+    if not (size := file.seek(0, os.SEEK_END)):
+        return memoryview(b"")
     if isinstance(file, io.BytesIO):
-        with file.getbuffer() as contents:
-            memory, _ = private_memory(len(contents))
-            memory[:] = contents
-        return memory
-    return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE, prot=mmap.PROT_READ)
+        memory = mmap.mmap(-1, size)
+        memory.write(file.getvalue())
+        return memoryview(memory).toreadonly()
+    file.flush()
+    # Python's own mmap keeps a copy of the descriptor, so a process could hold only as many models as open files.
+    libc, length = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(size)
+    libc.mmap.restype = ctypes.c_ssize_t
+    flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
+    if (address := libc.mmap(None, length, mmap.PROT_READ, flags, file.fileno(), ctypes.c_int64(0))) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    pages = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(pages, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(pages).cast("B").toreadonly()
+
+
+def release_pages(address: int, size: int) -> None:
+    """Takes a part of what `map_file` gave out of this process's resident memory. It can still be read."""
+    skipped = address % mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address - skipped), ctypes.c_size_t(size + skipped), mmap.MADV_DONTNEED)
 
 
 def mapped_file(address: int, size: int) -> Path | None:
@@ -122,12 +142,12 @@ def memory_file() -> IO[bytes]:
     return io.BytesIO()
 
 
-def try_lock(file: IO[bytes]) -> bool:
+def try_lock(file: IO[bytes], wait: bool = False) -> bool:
     """Locks a file until it is closed or the process dies. False if another has it, or the file system cannot."""
     import fcntl
 
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except OSError:
         return False
     return True

@@ -11,9 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from treadle import system
 from treadle.errors import InputError
-from treadle.runtime.files import PARTIAL_NAME, open_to_read, staged
+from treadle.runtime.staging import PRIVATE, partial_file, remove_abandoned
 
 DEFAULT_BYTES = 8 << 30
 MOST_ENTRIES = 10_000
@@ -51,19 +50,20 @@ def entries() -> list[Entry]:
 
 @contextmanager
 def adding(path: Path) -> Iterator[IO[bytes]]:
-    """A file that becomes an entry when it is whole. Its lock tells it from one whose writer was killed."""
+    """A file that becomes an entry when it is whole."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for entry in _abandoned():
-        _remove(entry)
-    with staged(path) as temporary, temporary.open("w+b") as file:
-        system.try_lock(file)
+    with partial_file(path.parent, PRIVATE) as file:
         yield file
+        file.flush()
+        os.replace(file.name, path)
     _evict(size_limit(), path)
 
 
 def clear() -> int:
     """Removes every entry, and returns their bytes. A model that is running keeps the one that it has mapped."""
-    found = [*entries(), *_abandoned()]
+    if folder := cache_folder():
+        remove_abandoned(folder)
+    found = entries()
     if kept := [entry for entry in found if not _remove(entry)]:
         raise InputError(f"cannot remove {len(kept)} file(s) from {kept[0].path.parent}; check its permissions")
     return sum(entry.size for entry in found)
@@ -76,13 +76,6 @@ def _evict(room: int, newest: Path) -> None:
         total += entry.size if entry.size <= room else 0
         if max(total, entry.size) > room or count >= MOST_ENTRIES:
             _remove(entry)
-
-
-def _abandoned() -> Iterator[Entry]:
-    for entry in _files(PARTIAL_NAME):
-        with suppress(OSError), open_to_read(entry.path) as file:
-            if system.try_lock(file):
-                yield entry
 
 
 def _files(pattern: str) -> list[Entry]:

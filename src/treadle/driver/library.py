@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,10 +16,11 @@ from treadle.errors import InputError, TargetError
 from treadle.runtime.abi import symbol
 from treadle.runtime.artifact import Artifact
 from treadle.runtime.elf import with_prefix, write_data_object
-from treadle.runtime.files import as_path, replacing
+from treadle.runtime.files import as_path, chunks_of, reporting_failure, write_files
 from treadle.runtime.native import compile_object
 from treadle.runtime.pool import pool_ir
 from treadle.runtime.signature import Signature
+from treadle.runtime.staging import scratch_folder
 from treadle.target import Target
 
 # By their run-time names, so that linking needs no development files. Before glibc 2.34 threads had their own library.
@@ -49,15 +49,15 @@ def export_library(artifacts: Sequence[Artifact], path: str | os.PathLike, name:
     kept = [pair for pair in zip(targets, artifacts) if pair[0].architecture == architecture]
     kept.sort(key=lambda pair: -len(pair[0].features))
 
-    with replacing(header) as new_header, replacing(library) as new_library:
-        # Beside the library there is room for the weights, which the usual temporary folder may lack.
-        with tempfile.TemporaryDirectory(prefix=".treadle-", dir=new_library.parent) as folder:
-            variants = [_write_variant(Path(folder), f"v{number}.", *pair) for number, pair in enumerate(kept)]
-            baseline = Target(isa="sse2" if architecture == "x86_64" else "neon")
-            Path(folder, "api.o").write_bytes(compile_object(emit_api(name, variants, baseline), baseline))
-            Path(folder, "pool.o").write_bytes(compile_object(pool_ir(baseline), baseline))
-            _link(linker, Path(folder), name, library.name, new_library)
-        new_header.write_text(emit_header(name, variants[0].signature))
+    # Beside the library there is room for the weights, which the usual temporary folder may lack.
+    with reporting_failure(library), scratch_folder(library.parent.absolute()) as folder:
+        variants = [_write_variant(folder, f"v{number}.", *pair) for number, pair in enumerate(kept)]
+        baseline = Target(isa="sse2" if architecture == "x86_64" else "neon")
+        (folder / "api.o").write_bytes(compile_object(emit_api(name, variants, baseline), baseline))
+        (folder / "pool.o").write_bytes(compile_object(pool_ir(baseline), baseline))
+        _link(linker, folder, name, library.name, folder / "linked")
+        with (folder / "linked").open("rb") as linked:
+            write_files({library: chunks_of(linked), header: [emit_header(name, variants[0].signature).encode()]})
     return [library, header]
 
 

@@ -13,7 +13,7 @@ from treadle.driver.backends import backend_for
 from treadle.driver.manifest import launch_labels, precision_of
 from treadle.errors import InputError
 from treadle.runtime.artifact import Artifact, write_artifacts
-from treadle.runtime.files import as_path, replacing
+from treadle.runtime.files import as_path, writing
 from treadle.runtime.pool import adopt_pool
 from treadle.runtime.program import ALLOCATE, Call
 from treadle.runtime.signature import Signature
@@ -117,7 +117,7 @@ class Model:
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one file for `treadle.load`. It replaces an earlier one at once, even while that is in use."""
-        with replacing(as_path(path)) as temporary, temporary.open("w+b") as file:
+        with writing(as_path(path), wait_for_reader=False) as file:
             write_artifacts(file, self._artifacts)
 
     def export_library(self, path: str | os.PathLike, name: str | None = None) -> list[Path]:

@@ -8,7 +8,6 @@ the reader of every earlier one stays.
 from __future__ import annotations
 
 import json
-import mmap
 import os
 import struct
 from collections.abc import Mapping, Sequence
@@ -72,7 +71,7 @@ def write_artifacts(file: IO[bytes], artifacts: Sequence[Artifact]) -> None:
         {"manifest": artifact.manifest, "objects": [_append(file, code) for code in artifact.objects], "weights": spans}
         for artifact, spans in zip(artifacts, weights)
     ]
-    _seal(file, entries).close()
+    _seal(file, entries)
 
 
 def read_artifact(path: str | os.PathLike) -> Artifact:
@@ -123,7 +122,7 @@ def _append(file: IO[bytes], data: bytes | memoryview, alignment: int = 1) -> tu
     return file.tell(), file.write(data)
 
 
-def _seal(file: IO[bytes], entries: Sequence[Mapping[str, Any]]) -> mmap.mmap:
+def _seal(file: IO[bytes], entries: Sequence[Mapping[str, Any]]) -> memoryview:
     """Adds the index and fills in the header."""
 
     def write_header(checksum: bytes) -> None:
@@ -138,12 +137,11 @@ def _seal(file: IO[bytes], entries: Sequence[Mapping[str, Any]]) -> mmap.mmap:
     return memory
 
 
-def _checksum(memory: mmap.mmap) -> bytes:
-    with memoryview(memory) as view:
-        return xxh3_128(view[_CHECKED_FROM:]).digest()
+def _checksum(memory: memoryview) -> bytes:
+    return xxh3_128(memory[_CHECKED_FROM:]).digest()
 
 
-def _contents(memory: mmap.mmap) -> list[Artifact]:
+def _contents(memory: memoryview) -> list[Artifact]:
     *_, index_offset, _ = _HEADER.unpack_from(memory)
 
     def span(offset: int, size: int, alignment: int = 1) -> np.ndarray:
@@ -155,5 +153,5 @@ def _contents(memory: mmap.mmap) -> list[Artifact]:
         objects = [span(offset, size).tobytes() for offset, size in entry["objects"]]
         return Artifact(entry["manifest"], objects, [span(offset, size, _PAGE) for offset, size in entry["weights"]])
 
-    first, *others = map(artifact, json.loads(memory[index_offset:])["artifacts"])
+    first, *others = map(artifact, json.loads(bytes(memory[index_offset:]))["artifacts"])
     return [first, *others]

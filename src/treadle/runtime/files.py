@@ -1,14 +1,28 @@
 """Reading and writing the files that users name. What cannot be written is an `InputError`."""
 
+import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+import shutil
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from treadle.errors import InputError
+from xxhash import xxh3_128
 
-PARTIAL_NAME = r"\.treadle-[0-9a-f]{16}\.partial"
+from treadle import system
+from treadle.errors import InputError
+from treadle.runtime.staging import BY_UMASK, PRIVATE, partial_file
+
+Parts = Iterable[bytes | memoryview]
+"""The contents of a file, in pieces."""
+
+CHUNK_BYTES = 1 << 19
+"""How much of a file is read at a time: little enough to stay in a core's cache."""
+_MOST_LINKS = 40
+_DESCRIPTOR = re.compile(r"/proc/(\d+)(?:/task/\d+)?/fd/(\d+)")
 
 
 def as_path(path: Any) -> Path:
@@ -19,23 +33,62 @@ def as_path(path: Any) -> Path:
 
 def open_to_read(path: str | os.PathLike) -> IO[bytes]:
     """It does not wait for the writer of a named pipe."""
-    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NONBLOCK", 0)))
+    return open(path, "rb", opener=_open_at_once)
 
 
-def require_writable(path: Path) -> None:
-    """Refuses a path before the work is done, and without touching a file that is there."""
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: permission denied")
+def digest_of(parts: Parts) -> str:
+    """The hash by which contents are known. It is quick enough to take afresh each time, so no file time is trusted."""
+    digest = xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
 
 
-def write_file(path: Path, *parts: bytes | memoryview) -> None:
-    """In place, so that `path` may be a pipe or a device."""
-    with reporting_failure(path), path.open("wb") as file:
-        file.writelines(parts)
+def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(CHUNK_BYTES), b"")
+
+
+def file_digest(path: str | os.PathLike) -> str | None:
+    """None unless it is an ordinary file that can be read."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return digest_of(chunks_of(file))
+    return None
+
+
+def links_from(path: Path) -> Iterator[Path]:
+    """`path`, and each place that it leads to by symbolic links, all with their folders resolved."""
+    for _ in range(_MOST_LINKS):
+        yield (path := Path(os.path.realpath(path.parent), path.name))
+        if not os.path.islink(path):
+            return
+        path = path.parent / os.readlink(path)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is written into and not replaced: a pipe, a device, or a descriptor such as /dev/stdout."""
+    is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return is_special or _descriptor(path) is not None
+
+
+def require_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuses a path before the work is done, and without touching it. It may not be any of `inputs`, by any link."""
+    final = Path(os.path.realpath(path))
+    with reporting_failure(path):
+        if path.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder")
+        for each in inputs:
+            if final == Path(os.path.realpath(each)) or (path.exists() and each.exists() and path.samefile(each)):
+                raise InputError(f"cannot write {path}: it is an input, {each}; choose another path")
+        if is_stream(path):
+            return
+        if not final.parent.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {final.parent}")
+        if final.exists() and not os.access(final, os.W_OK):
+            raise InputError(f"cannot write {path}: permission denied")
+        if not os.access(final.parent, os.W_OK):
+            raise InputError(f"cannot write {path}: permission denied for its folder, where a new file is made first")
 
 
 @contextmanager
@@ -47,29 +100,82 @@ def reporting_failure(path: Path) -> Iterator[None]:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """The name of a new, empty file that takes the place of `path` once it is whole and on the disk.
+def write_file(path: Path, *parts: bytes | memoryview) -> None:
+    write_files({path: parts})
 
-    A process that has the old file mapped keeps the old contents, and a failure changes nothing.
+
+def write_files(contents: Mapping[Path, Parts]) -> None:
+    """Replaces the files in order, but none until all are whole and on the disk."""
+    with ExitStack() as stack:
+        for path, parts in reversed(list(contents.items())):
+            file = stack.enter_context(writing(path))
+            file.writelines(parts)
+            _sync(file)
+
+
+@contextmanager
+def writing(path: Path, wait_for_reader: bool = True) -> Iterator[IO[bytes]]:
+    """A new, empty file, open for reading and writing, whose contents go to `path` if there is no exception.
+
+    An ordinary file is replaced at once and keeps its permissions, and a symbolic link to it stays a link.
     """
+    require_writable(path)
     with reporting_failure(path):
-        final = Path(os.path.realpath(path))
-        if final.exists() and not final.is_file():
-            raise InputError(f"cannot write {path}: it is {'a folder' if final.is_dir() else 'not an ordinary file'}")
-        with staged(final) as temporary:
-            yield temporary
-            with temporary.open("rb") as file:
-                os.fsync(file.fileno())
+        destination: AbstractContextManager[IO[bytes]]
+        destination = _sending(path, wait_for_reader) if is_stream(path) else _replacing(Path(os.path.realpath(path)))
+        with destination as file:
+            yield file
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """The name of a new, empty file that is renamed to `path` afterwards, or removed if there is an exception."""
-    temporary = path.with_name(f".treadle-{os.urandom(8).hex()}.partial")
-    try:
-        temporary.touch(exist_ok=False)
-        yield temporary
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    with partial_file(path.parent, PRIVATE if path.exists() else BY_UMASK) as file:
+        yield file
+        _sync(file)
+        if path.exists():
+            _copy_permissions(path, file.name)
+        os.replace(file.name, path)
+
+
+@contextmanager
+def _sending(path: Path, wait_for_reader: bool) -> Iterator[IO[bytes]]:
+    with system.memory_file() as file:
+        yield file
+        file.seek(0)
+        # Opening a descriptor's name again would lose its position in a file that the shell has redirected it to.
+        if (descriptor := _descriptor(path)) is not None:
+            descriptor = os.dup(descriptor)
+        else:
+            descriptor = os.open(path, os.O_WRONLY) if wait_for_reader else _open_at_once(path, os.O_WRONLY)
+            os.set_blocking(descriptor, True)
+        with open(descriptor, "wb") as stream:
+            shutil.copyfileobj(file, stream)
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    with suppress(io.UnsupportedOperation):  # it is in memory
+        os.fsync(file.fileno())
+
+
+def _copy_permissions(old: Path, new: str) -> None:
+    """With the owner, the group and any access control list. What the old group could do, another one may not."""
+    status = old.stat()
+    for owner in (-1, status.st_uid):
+        with suppress(OSError):
+            os.chown(new, owner, status.st_gid)
+    with suppress(OSError):  # some file systems have no permissions
+        shutil.copystat(old, new)
+        os.utime(new)
+        if os.stat(new).st_gid != status.st_gid:
+            os.chmod(new, stat.S_IMODE(status.st_mode) & ~stat.S_IRWXG)
+
+
+def _descriptor(path: Path) -> int | None:
+    """The open file of this process that a path such as /dev/stdout or /dev/fd/3 stands for."""
+    matches = (_DESCRIPTOR.fullmatch(str(each)) for each in links_from(path))
+    return next((int(match[2]) for match in matches if match and match[1] == os.readlink("/proc/self")), None)
+
+
+def _open_at_once(path: str | os.PathLike, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))

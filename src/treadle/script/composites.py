@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle.errors import ScriptError
 from treadle.ir.expr import ONE, product, static
+from treadle.ops.masking import Mask
 from treadle.ops.operator import OPERATORS
 from treadle.script.graph_scope import Application
 
@@ -164,11 +164,12 @@ def _attention(query: Any, key: Any, value: Any, bias: Any = None, scale: Any = 
         key, value = (_repeat(x, int(heads) // int(shared), 2) for x in (key, value))
     scores = apply_operator("permute_dims", query, (0, 2, 1, 3)) @ apply_operator("permute_dims", key, (0, 2, 3, 1))
     scores *= int(features) ** -0.5 if scale is None else float(scale)
-    scores = scores if bias is None else scores + bias
+    visible = None
     if causal_mask:
         first = 0 if causal_mask == "TopLeft" else columns - rows
         newest = apply_operator("arange", first, first + rows, 1, "int64")
         visible = apply_operator("arange", 0, columns, 1, "int64") <= apply_operator("expand_dims", newest, 1)
-        scores = apply_operator("where", visible, scores, -math.inf)
-    mixed = apply_operator("nn.softmax", scores) @ apply_operator("permute_dims", value, (0, 2, 1, 3))
+    mask = Mask(apply_operator, query.dtype, visible, bias)
+    weights = apply_operator("nn.softmax", mask.on_scores(scores))
+    mixed = mask.on_values(lambda values: weights @ values, apply_operator("permute_dims", value, (0, 2, 1, 3)))
     return apply_operator("permute_dims", mixed, (0, 2, 1, 3))

@@ -1,10 +1,10 @@
 """Computations that take several operators, or conditions on their sizes, and that every importer needs."""
 
-import math
 from collections.abc import Sequence
 from functools import partial, reduce
 
 from treadle import dtype as dt
+from treadle.arith.analyzer import equal
 from treadle.frontend.emitting.emitter import Emitter
 from treadle.frontend.emitting.folding import scalar, tensor_of
 from treadle.frontend.emitting.movement import flat
@@ -12,6 +12,7 @@ from treadle.ir.expr import ONE, Expr, product
 from treadle.ir.graph import Constant, Value
 from treadle.ops.axes import with_item
 from treadle.ops.einsum import contract, parse_equation
+from treadle.ops.masking import Mask
 from treadle.ops.slicing import BEYOND_ANY_SIZE
 
 _LONGEST_PRODUCT = 4
@@ -61,12 +62,17 @@ def top_k(graph: Emitter, x: Value, k: Expr, axis: int, largest: bool) -> tuple[
     return graph.emit_all("topk", x, k=k, axis=axis, largest=largest, dtype=dt.INDEX)
 
 
-def zero_where_hidden(graph: Emitter, result: Value, scores: Value, axis: int) -> Value:
-    """Zeros in place of the NaN that a softmax gives where all its scores are minus infinity."""
-    peak = graph.emit("max", scores, axis=[axis], keepdims=True)
-    return graph.emit(
-        "where", graph.emit("equal", peak, scalar(-math.inf, peak.dtype)), scalar(0, result.dtype), result
-    )
+def attention_mask(graph: Emitter, scores: Value, masks: Sequence[Value], group: Expr = ONE) -> Mask:
+    """A key is visible where all the boolean `masks` hold. The others are added to its score."""
+    shaped = [graph.conform(graph.respell(x, (ONE, ONE)[len(x.shape) :] + x.shape), scores.shape) for x in masks]
+    conditions = [x for x in shaped if x.dtype == "bool"]
+    biases = [graph.cast(x, scores.dtype) for x in shaped if x.dtype != "bool"]
+    visible = reduce(partial(graph.emit, "logical_and"), conditions) if conditions else None
+    bias = reduce(partial(graph.emit, "add"), biases) if biases else None
+    column = None
+    if visible and all(size is ONE for size in visible.shape[-2 if equal(group, 1) else -3 : -1]):
+        column = graph.respell(visible, (*visible.shape[:-2], visible.shape[-1], ONE))
+    return Mask(graph.emit, scores.dtype, visible, bias, group, column)
 
 
 def true_places(graph: Emitter, x: Value) -> Value:

@@ -1,12 +1,11 @@
 """Converters of attention, as two matrix products around a softmax, and of the positions that it is given."""
 
-import math
-from functools import partial, reduce
+from functools import partial
 
 from treadle import dtype as dt
 from treadle.arith.analyzer import prove
 from treadle.errors import ModelError
-from treadle.frontend.emitting.composites import zero_where_hidden
+from treadle.frontend.emitting.composites import attention_mask
 from treadle.frontend.emitting.folding import scalar
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
@@ -33,19 +32,19 @@ def _by_head(node: Node, x: Value, attribute: str) -> Value:
     return x
 
 
-def _given_mask(node: Node, shape: tuple[Expr, ...]) -> Value | None:
-    """The mask, which hides the keys that it is too short for."""
+def _given_masks(node: Node, keys: Expr) -> list[Value]:
+    """The mask, and the condition that hides the keys that it is too short for."""
     if (mask := node.optional(3)) is None:
-        return None
+        return []
     if not 1 <= len(mask.shape) <= 4:
         raise ModelError(f"its mask cannot have shape {list(mask.shape)}")
-    have, want = mask.shape[-1], shape[-1]
-    if not prove(have == want):
-        node.graph.require(have <= want, "the mask covers {0} keys, but there are only {1}", have, want)
-        widths = [ZERO] * (2 * len(mask.shape) - 1) + [want - have]
-        hidden = -math.inf if mask.dtype in dt.FLOATS else 0 if mask.dtype == "bool" else dt.limits(mask.dtype)[0]
-        mask = node.emit("nn.pad", mask, pad_width=widths, pad_value=hidden)
-    return node.graph.conform(mask, shape)
+    if prove((covered := mask.shape[-1]) == keys):
+        return [mask]
+    node.graph.require(covered <= keys, "the mask covers {0} keys, but there are only {1}", covered, keys)
+    padded = node.emit("nn.pad", mask, pad_width=[ZERO] * (2 * len(mask.shape) - 1) + [keys - covered], pad_value=0)
+    if mask.dtype == "bool":
+        return [padded]
+    return [padded, node.emit("less", node.emit("arange", keys), node.graph.scalar(covered))]
 
 
 def _visible_keys(node: Node, shape: tuple[Expr, ...]) -> list[Value]:
@@ -64,22 +63,9 @@ def _visible_keys(node: Node, shape: tuple[Expr, ...]) -> list[Value]:
         query = emit("add", query, emit("subtract", lengths, node.graph.scalar(queries)))
     if left >= 0:
         conditions.append(emit("less_equal", emit("subtract", query, key), scalar(left, dt.INDEX)))
-    if right >= 0:
+    if right >= 0 and (lengths is not None or not prove(keys <= first + right + 1)):  # a lone new query sees all keys
         conditions.append(emit("less_equal", emit("subtract", key, query), scalar(right, dt.INDEX)))
     return conditions
-
-
-def _bias(node: Node, shape: tuple[Expr, ...], dtype: str) -> Value | None:
-    """What is added to the scores: minus infinity where a key is hidden."""
-    mask, conditions = _given_mask(node, shape), _visible_keys(node, shape)
-    if mask is not None and mask.dtype == "bool":
-        conditions.append(mask)
-        mask = None
-    bias = mask and node.graph.cast(mask, dtype)
-    if not conditions:
-        return bias
-    visible = reduce(partial(node.emit, "logical_and"), conditions)
-    return node.emit("where", visible, bias or scalar(0, dtype), scalar(-math.inf, dtype))
 
 
 def _scale(node: Node, features: Expr, dtype: str) -> Value:
@@ -88,14 +74,10 @@ def _scale(node: Node, features: Expr, dtype: str) -> Value:
     return node.emit("rsqrt", node.graph.cast(node.graph.scalar(features), dtype))
 
 
-def _weights(node: Node, scores: Value, bias: Value | None) -> Value:
-    """The softmax, but zeros for a query from which every key is hidden."""
+def _softmax(node: Node, scores: Value) -> Value:
     precision = node.attribute("softmax_precision")
     wide = dt.promote(scores.dtype, dtype_of(precision, "its softmax")) if precision else scores.dtype
-    weights = node.graph.cast(node.emit("nn.softmax", node.graph.cast(scores, wide)), scores.dtype)
-    if bias is None or not (node.optional(3) or node.optional(6) or node.attribute("left_window_size", -1) >= 0):
-        return weights
-    return zero_where_hidden(node.graph, weights, bias, -1)
+    return node.graph.cast(node.emit("nn.softmax", node.graph.cast(scores, wide)), scores.dtype)
 
 
 @converts("Attention")
@@ -121,10 +103,14 @@ def _attention(node: Node) -> tuple[Value, ...]:
     capped, cap = scores, scalar(node.attribute("softcap"), wide)
     if node.attribute("softcap") > 0:
         capped = emit("multiply", emit("tanh", emit("divide", scores, cap)), cap)
-    bias = _bias(node, scores.shape, wide)
-    biased = capped if bias is None else emit("add", capped, bias)
-    weights = _weights(node, biased, bias)
-    result = graph.cast(times(weights, value), dtype)
+    masks = [*_given_masks(node, key.shape[2]), *_visible_keys(node, scores.shape)]
+    mask = attention_mask(graph, scores, masks, heads // groups)
+    biased = mask.on_scores(capped)
+    weights = _softmax(node, biased)
+    result = mask.on_values(partial(times, weights), value)
+    if node.optional(3) or node.optional(6) or node.attribute("left_window_size", -1) >= 0:
+        result, weights = mask.zero_hidden_rows(result), mask.zero_hidden_rows(weights)
+    result = graph.cast(result, dtype)
     if len(node.input().shape) == 3:
         result = emit("permute_dims", result, _SWAP_HEADS_AND_POSITIONS)
         result = graph.respell(result, (batch, queries, heads * value.shape[3]))

@@ -4,13 +4,13 @@ from typing import Any
 
 from treadle.arith.analyzer import simplify
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.composites import zero_where_hidden
 from treadle.frontend.emitting.movement import with_channels
 from treadle.frontend.torch.creation import filled
 from treadle.frontend.torch.node import Node, converts
 from treadle.frontend.torch.reductions import moments
 from treadle.ir.expr import ONE, product
 from treadle.ir.graph import Value
+from treadle.ops.masking import zero_where_hidden
 
 Results = tuple[Value | None, ...]
 
@@ -24,7 +24,7 @@ def _softmax(node: Node, x: Value, dim: int, _half_to_float: bool) -> Value:
 @converts("_safe_softmax")
 def _safe_softmax(node: Node, x: Value, dim: int, _dtype: Any) -> Value:
     x, axis = node.along(node.tensor(x), dim)
-    return zero_where_hidden(node.graph, node.emit("nn.softmax", x, axis=axis), x, axis)
+    return zero_where_hidden(node.emit, node.emit("nn.softmax", x, axis=axis), x, axis, x.dtype)
 
 
 def _with_statistics(node: Node, result: Value, x: Value, axes: list[int], epsilon: float, keepdim: bool) -> Results:

@@ -1,12 +1,12 @@
 """Converters of matrix products, attention and convolutions."""
 
-import math
+from functools import partial
 from string import ascii_letters
 from typing import Any
 
 from treadle.arith.analyzer import equal
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.composites import einsum, matrix_product, zero_where_hidden
+from treadle.frontend.emitting.composites import attention_mask, einsum, matrix_product
 from treadle.frontend.emitting.movement import stretched, transposed, with_channels
 from treadle.frontend.torch.creation import filled
 from treadle.frontend.torch.node import Node, converts, is_number
@@ -72,15 +72,14 @@ def _attention(
     key, value = (_for_each_head(node, x, query) if enable_gqa else x for x in (key, value))
     factor = node.emit("rsqrt", node.tensor(query.shape[-1], "float64")) if scale is None else scale
     scores = node.scaled(matrix_product(graph, query, transposed(node.graph, key), wide), factor)
-    if mask is not None:
-        mask = node.compute("where", mask, node.tensor(0, wide), -math.inf) if mask.dtype == "bool" else mask
-    bias = mask and node.tensor(mask, wide)
-    if is_causal:
-        later = node.emit("triu", filled(node, scores.shape[-2:], -math.inf, wide), k=1)
-        bias = node.emit("add", bias, later) if bias else later
-    weights = node.emit("nn.softmax", node.emit("add", scores, bias) if bias else scores, axis=-1)
-    result = matrix_product(graph, weights, node.tensor(value, wide))
-    return zero_where_hidden(graph, result, node.along(bias, -1)[0], -1) if mask and bias else result
+    batch = graph.common_shape(scores.shape[:-2], value.shape[:-2])
+    scores = graph.conform(scores, [*batch, *scores.shape[-2:]])
+    value = graph.conform(value, [*batch, scores.shape[-1], value.shape[-1]])
+    earlier = [node.emit("tril", filled(node, scores.shape[-2:], True, "bool"))] if is_causal else []
+    masks = attention_mask(graph, scores, [*filter(None, [mask]), *earlier])
+    weights = node.emit("nn.softmax", masks.on_scores(scores), axis=-1)
+    result = masks.on_values(partial(matrix_product, graph, weights), value)
+    return masks.zero_hidden_rows(result) if mask else result
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")

@@ -1,0 +1,107 @@
+"""Attention's masks, for every front end. A boolean mask selects keys and values, and a bias is added to the scores.
+
+A hidden key has the weight 0, but 0 times infinity is NaN. So where queries differ in what they see, the matmul takes
+only the finite values, and the others are added to the rows that see them. That keeps the mask out of its inner loop.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle import dtype as dt
+from treadle import te
+from treadle.arith.analyzer import simplify
+from treadle.errors import ScriptError
+from treadle.ir.expr import ONE, as_index, select
+from treadle.ir.graph import Constant, OpKind
+from treadle.ops.accumulation import widened
+from treadle.ops.broadcasting import broadcast_index, broadcast_shape, same_shape
+from treadle.ops.loops import Loops
+from treadle.ops.operator import operator, require_dtype
+from treadle.te import Tensor
+
+
+@operator("nn.nonfinite_sum", OpKind.OPAQUE)
+def nonfinite_sum(
+    visible: Tensor, values: Tensor, skipped: Tensor, group: Any = 1, name: str = "T_nonfinite_sum"
+) -> Tensor:
+    """For each query, the sum of the NaNs and infinities among the values that it sees: 0 if there are none.
+
+    `visible` is [..., queries, keys] and `values` is [..., keys, features], as in a matmul. Each matrix of values
+    serves `group` neighbouring heads. Where `skipped` holds for a matrix, it counts as finite and is not read.
+    """
+    require_dtype("the conditions of nonfinite_sum", ["bool"], visible, skipped)
+    require_dtype("nonfinite_sum", dt.FLOATS, values)
+    if min(visible.ndim, values.ndim) < 2 or not same_shape(skipped.shape, values.shape[:-2]):
+        shapes = ", ".join(str(list(x.shape)) for x in (visible, values, skipped))
+        raise ScriptError(f"nonfinite_sum takes two batches of matrices and a flag for each of the last, not {shapes}")
+    *matrices, keys, features = values.shape
+    heads = [*matrices[:-1], *(simplify(size * as_index(group)) for size in matrices[-1:])]
+    *rows, _ = broadcast_shape(visible.shape, (*heads, ONE, keys))
+    code = Loops(name, (*rows, features))
+    *batch, query, feature = code.row
+    head = broadcast_index(heads, batch)
+    matrix = (*head[:-1], *(index // as_index(group) for index in head[-1:]))
+    result = code.result((*rows, features), values.dtype)
+    total = code.local("total", widened(te.const(0, values.dtype)))
+    with code.when(~skipped[matrix]), code.range("key", keys) as key:
+        value = widened(values[(*matrix, key, feature)])
+        with code.when(visible[broadcast_index(visible.shape, (*batch, query, key))]):
+            code.store(total, total + select(te.isfinite(value), 0, value))
+    code.store(result[code.row], total)
+    return code.finish()[0]
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Which keys each query sees, and what is added to their scores. Either may be None.
+
+    Both broadcast to the scores, which have `dtype`, and have at least two axes. `apply(name, *tensors, **attributes)`
+    gives the result of an operator in the front end's graph.
+    """
+
+    apply: Callable[..., Any]
+    dtype: str
+    visible: Any = None
+    bias: Any = None
+    group: Any = 1
+    """How many neighbouring heads share their keys and values."""
+    visible_values: Any = None
+    """`visible` as [..., keys, 1], if it is the same for all the queries that read one value."""
+
+    def on_scores(self, scores: Any) -> Any:
+        """What the softmax takes: minus infinity for a hidden key, whatever its score."""
+        scores = scores if self.bias is None else self.apply("add", scores, self.bias)
+        if self.visible is None:
+            return scores
+        return self.apply("where", self.visible, scores, _number(-math.inf, self.dtype))
+
+    def on_values(self, weigh: Callable[[Any], Any], values: Any) -> Any:
+        """`weigh(values)`, which is the matmul of the weights by them, with no hidden value reaching the result."""
+        apply = self.apply
+        wide = apply("astype", values, dtype=self.dtype)
+        if self.visible is None:
+            return weigh(wide)
+        if self.visible_values is not None:
+            return weigh(apply("where", self.visible_values, wide, _number(0, self.dtype)))
+        finite = apply("where", apply("isfinite", wide), wide, _number(0, self.dtype))
+        is_finite = apply("isfinite", apply("mean", values, axis=[-2, -1]))
+        rest = apply("nn.nonfinite_sum", self.visible, values, is_finite, group=self.group)
+        return apply("add", weigh(finite), apply("astype", rest, dtype=self.dtype))
+
+    def zero_hidden_rows(self, result: Any) -> Any:
+        """Zeros in place of the softmax's NaN, for a query from which the mask hides every key."""
+        return zero_where_hidden(self.apply, result, self.on_scores(_number(0, self.dtype)), -1, self.dtype)
+
+
+def zero_where_hidden(apply: Callable[..., Any], result: Any, scores: Any, axis: int, dtype: str) -> Any:
+    """Zeros in place of the NaN that a softmax gives where all its scores are minus infinity."""
+    peak = apply("max", scores, axis=[axis], keepdims=True)
+    return apply("where", apply("equal", peak, _number(-math.inf, dtype)), _number(0, dtype), result)
+
+
+def _number(value: float, dtype: str) -> Constant:
+    return Constant.of(np.array(value, dt.to_numpy(dtype)))

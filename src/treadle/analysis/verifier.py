@@ -12,7 +12,7 @@ from treadle.analysis.sites import Site
 from treadle.arith.analyzer import prove
 from treadle.errors import ScriptError, within_the_stack
 from treadle.ir.expr import Buffer, Const, Expr, Var, static
-from treadle.ir.graph import Binding, Graph, KernelCall
+from treadle.ir.graph import FRESH_SEED, Binding, Graph, KernelCall, TensorType
 from treadle.ir.module import Module
 from treadle.ir.printer import print_script
 from treadle.ir.stmt import SCHEDULED, AxisKind, Block, For, PrimFunc, Stmt, Store
@@ -134,6 +134,8 @@ def _leaves(site: Site, offset: Expr, extent: Expr) -> bool:
 
 
 def _verify_graph(graph: Graph, mod: Module | None) -> None:
+    if graph.attrs.get(FRESH_SEED) and [param.type for param in graph.params[-1:]] != [TensorType((), "int64")]:
+        raise ScriptError(f'a function with "{FRESH_SEED}" takes the seed last, as R.Tensor((), "int64")')
     check_scopes(graph)
     for binding in graph.all_bindings:
         if isinstance(binding.call, KernelCall) and mod is not None:

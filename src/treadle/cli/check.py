@@ -36,11 +36,12 @@ def check(options: Namespace) -> None:
     require_source(options.model, "checking")
     model, feeds = load(options)
     feeds = feeds if options.input else random_feeds(model, guess_sizes=True)
-    findings = find_divergence(options.model, model, feeds, options.precision, options.tolerance, options.reference)
+    settings = options.precision, options.tolerance, options.reference, options.database
+    findings = find_divergence(options.model, model, feeds, *settings)
     if options.json:
-        print_json(_as_json(model, findings))
+        print_json(_as_json(findings))
     else:
-        _print(model, findings)
+        _print(findings)
     if found := findings.divergence:
         raise TreadleError(f"the model diverges from the reference in kernel {found.kernel}, at node {found.node}")
 
@@ -51,10 +52,12 @@ def _tolerance(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a number from 0 up, such as 1e-3")
 
 
-def _print(model: Model, findings: Findings) -> None:
+def _print(findings: Findings) -> None:
     reference, found = _REFERENCES[findings.reference], findings.divergence
+    if findings.drawn:
+        print(printable(f"These are random, so both sides were given Treadle's: {', '.join(findings.drawn)}."))
     if found:
-        print(*map(printable, _describe(model, found, reference)), sep="\n")
+        print(*map(printable, _describe(findings.model, found, reference)), sep="\n")
         return
     compared = {name: verdict for name, verdict in findings.kernels.items() if verdict.tensor is not None}
     print(f"The model agrees with {reference}. Compared: {len(compared)} of {len(findings.kernels)} kernels", end="")
@@ -97,7 +100,7 @@ def _number(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _as_json(model: Model, findings: Findings) -> dict[str, Any]:
+def _as_json(findings: Findings) -> dict[str, Any]:
     def verdict_as_json(verdict: Verdict) -> dict[str, Any]:
         if verdict.tensor is None:
             return {"tensor": None, "error": None, "ok": None}
@@ -111,9 +114,10 @@ def _as_json(model: Model, findings: Findings) -> dict[str, Any]:
     return {
         "ok": findings.divergence is None,
         "reference": findings.reference,
+        "drawn": findings.drawn,
         "divergence": findings.divergence and divergence_as_json(findings.divergence),
         "kernels": [
-            {"name": name, "nodes": model.kernels[name].nodes} | verdict_as_json(verdict)
+            {"name": name, "nodes": findings.model.kernels[name].nodes} | verdict_as_json(verdict)
             for name, verdict in findings.kernels.items()
         ],
         "outputs": list(map(verdict_as_json, findings.outputs.values())),

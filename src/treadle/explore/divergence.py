@@ -11,6 +11,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto
@@ -64,12 +65,17 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Findings:
-    """`kernels` has the verdicts by kernel, and `outputs` each output's difference with all the rounding before it."""
+    """`kernels` has the verdicts by kernel, and `outputs` each output's difference with all the rounding before it.
 
+    They are those of `model`, which takes as inputs the tensors that the source has `drawn` at random.
+    """
+
+    model: driver.Model
     reference: str
     kernels: Mapping[str, Verdict]
     outputs: Mapping[str, Verdict]
     divergence: Divergence | None
+    drawn: tuple[str, ...] = ()
 
 
 def find_divergence(
@@ -79,10 +85,26 @@ def find_divergence(
     precision: str = "float32",
     tolerance: float | None = None,
     engine: str | None = None,
+    database: Any = None,
 ) -> Findings:
-    """`model` was compiled from `source` with `precision`."""
-    outputs = model.run(feeds)
-    return _Search(Reference(source, engine), model, feeds, precision, tolerance).run(outputs)
+    """`model` was compiled from `source` with `precision` and `database`.
+
+    No two implementations draw the same random numbers, so Treadle draws them once, and both sides are given those.
+    """
+    outputs, reference = model.run(feeds), Reference(source, engine)
+    if not (drawn := reference.random_tensors(list(outputs))):
+        return _Search(reference, model, feeds, precision, tolerance).run(outputs)
+
+    def compiled(part: ModelProto) -> driver.Model:
+        return driver.compile(part, model.target, threads=model.threads, precision=precision, database=database)
+
+    if not (names := [name for name in outputs if name not in drawn]):
+        return Findings(
+            model, reference.engine, {each.name: Verdict(None, 0.0) for each in model.kernels}, {}, None, drawn
+        )
+    drawing, inputs = reference.part(drawn, feeds)
+    rest, inputs = reference.part(names, {**feeds, **compiled(drawing).run(inputs)})
+    return replace(find_divergence(rest, compiled(rest), inputs, precision, tolerance, engine), drawn=drawn)
 
 
 class _Search:
@@ -118,7 +140,7 @@ class _Search:
         for verdict in sorted(verdicts, key=lambda each: (each.tensor is not None, each.difference.error)):
             if verdict.binding and isinstance(verdict.binding.call, KernelCall):
                 kernels[verdict.binding.call.kernel] = verdict
-        return Findings(self._reference.engine, kernels, overall, self._explain(wrong) if wrong else None)
+        return Findings(self._model, self._reference.engine, kernels, overall, self._explain(wrong) if wrong else None)
 
     def _parts(self, pair: Pair, expected: Arrays) -> list[Pair]:
         """A result that is several nodes' side by side, as a query, a key and a value are, is judged part by part."""

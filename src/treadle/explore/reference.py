@@ -11,6 +11,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from treadle.errors import UnsupportedError
 from treadle.frontend.onnx.ordering import names_read, needed, producers_of
+from treadle.frontend.onnx.randomness import is_random
 from treadle.ir.names import NameSupply
 
 Arrays = Mapping[str, np.ndarray]
@@ -81,6 +82,12 @@ class Reference:
                 del self._engines[0]
             else:
                 return {name: np.asarray(x) for name, x in zip(names, results) if not isinstance(x, list | None)}
+
+    def random_tensors(self, outputs: Sequence[str]) -> tuple[str, ...]:
+        """The results of nodes that draw random numbers, as far as other nodes or `outputs` use them."""
+        used = {*outputs, *(name for node in self.nodes for name in names_read(node))}
+        drawing = (node for node in self.nodes if is_random(node, self._header.functions))
+        return tuple(name for node in drawing for name in node.output if name in used)
 
     def nodes_for(self, names: Sequence[str], given: Arrays) -> list[NodeProto]:
         """The nodes that `run` runs, in order."""

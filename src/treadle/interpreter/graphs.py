@@ -25,10 +25,13 @@ from treadle.ir.graph import (
     Value,
 )
 from treadle.ir.stmt import Assert, PrimFunc
+from treadle.runtime.signature import fresh_seed
 
 
 def run_graph(graph: Graph, functions: Mapping[str, Any], inputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
-    arrays, sizes = bind(graph.params, inputs)
+    arrays, sizes = bind([param for param in graph.params if param is not graph.seed], inputs)
+    if graph.seed:
+        arrays[graph.seed] = fresh_seed()
     native = [np.require(array, array.dtype.newbyteorder("="), ["C", "A"]) for array in arrays.values()]
     return tuple(output.copy() for output in _run_region(graph, native, functions, sizes))
 

@@ -28,6 +28,12 @@ IN_PLACE = "in_place"
 Only a loop may call one, in a binding that `Graph.replaces_param`.
 """
 
+FRESH_SEED = "fresh_seed"
+"""The attribute of a graph whose last parameter, one int64, is not the caller's to pass: each call draws it anew.
+
+To the passes it is an input like any other, so what depends on it is never folded.
+"""
+
 
 def require_countable(what: str, shape: Sequence[Expr]) -> None:
     """A product of sizes that wrapped would make too little memory seem enough."""
@@ -232,6 +238,11 @@ class Graph(Attributed):
     output_names: tuple[str, ...]
     requirements: tuple[Assert, ...] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def seed(self) -> Value | None:
+        """The parameter that `FRESH_SEED` speaks of."""
+        return self.params[-1] if self.attrs.get(FRESH_SEED) else None
 
     @cached_property
     def producers(self) -> Mapping[Value, Binding]:

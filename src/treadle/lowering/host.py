@@ -6,7 +6,7 @@ They have no blocks and need no bounds checks, so they go straight to a back end
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from treadle import dtype as dt
@@ -45,7 +45,7 @@ def host_for_func(func: PrimFunc, name: str) -> Host:
 def host_for_graph(
     graph: Graph, launches: Sequence[Launch], weights: Mapping[Constant, Place], segment_bytes: Sequence[int]
 ) -> Host:
-    """The function takes the graph's inputs, its outputs, the arrays of weights and then the sizes.
+    """The function takes the graph's inputs, its outputs, any seed, the arrays of weights and then the sizes.
 
     For an output whose shape depends on data it takes an array in which to report it, as `Parameter` describes.
     """
@@ -68,11 +68,13 @@ def host_for_graph(
             body += (Store(reports[output], (Const(index),), fact) for index, fact in facts)
 
     lets, passed = sequencer.plans[None].lets, (reports.get(output, output) for output in outputs)
-    main = PrimFunc((*inputs, *passed, *segments), (*lets, Allocate(sequencer.arena, ZERO), *body))
+    seeds = [inputs.pop()] if graph.seed else []
+    main = PrimFunc((*inputs, *passed, *seeds, *segments), (*lets, Allocate(sequencer.arena, ZERO), *body))
     measure_name = NameSupply(launch.name for launch in launches).fresh("main_measure")
     workspace = sequencer.arena_bytes(None)
     params = (*inputs, *outputs)
-    return _host("main", main, params, set(outputs), [*checks, *lets], workspace, measure_name, graph.data_sizes)
+    host = _host("main", main, params, set(outputs), [*checks, *lets], workspace, measure_name, graph.data_sizes)
+    return Host(host.functions, replace(host.signature, takes_seed=bool(seeds)))
 
 
 def _require_known_sizes(graph: Graph, known: set[Var]) -> None:

@@ -19,7 +19,17 @@ from treadle.runtime.arena import Arena
 from treadle.runtime.forking import fork_safe_lock
 from treadle.runtime.linker import Library
 from treadle.runtime.pool import Context, new_context
-from treadle.runtime.signature import Parameter, Signature, Sizes, addressable, as_array, require_disjoint, scalar_slot
+from treadle.runtime.signature import (
+    SEED,
+    Parameter,
+    Signature,
+    Sizes,
+    addressable,
+    as_array,
+    fresh_seed,
+    require_disjoint,
+    scalar_slot,
+)
 from treadle.target import Target
 
 ALLOCATE = object()
@@ -89,12 +99,14 @@ class Program:
         weights: Sequence[np.ndarray] = (),
         labels: Sequence[str] = (),
     ) -> None:
-        self.signature = replace(signature, parameters=tuple(map(_as_passed, signature.parameters)))
+        parameters = tuple(map(_as_passed, signature.parameters))
+        self.signature = replace(signature, parameters=(*parameters, SEED) if signature.takes_seed else parameters)
+        self._argument_count = len(parameters)
         self.target, self.threads = target, threads
         self._from_data = [(index, each) for index, each in enumerate(signature.parameters) if each.is_from_data]
         self._objects, self._weights, self._labels = objects, weights, labels
         self._weight_addresses = [address_of(segment) for segment in weights]
-        self._slots = ctypes.c_int64 * (len(signature.parameters) + len(weights) + len(signature.implicit))
+        self._slots = ctypes.c_int64 * (len(self.signature.parameters) + len(weights) + len(signature.implicit))
         self._layouts: dict[tuple, Layout] = {}
         self._shortcuts: dict[tuple, _Shortcut] = {}
         self._pack_slots = struct.Struct(f"{self._slots._length_}q").pack
@@ -115,9 +127,11 @@ class Program:
 
     def prepare(self, arguments: Sequence[Any]) -> Call:
         parameters = self.signature.parameters
-        if len(arguments) != len(parameters):
-            names = ", ".join(parameter.name for parameter in parameters)
-            raise InputError(f"{self.signature.name} takes {len(parameters)} arguments ({names}), not {len(arguments)}")
+        if len(arguments) != (count := self._argument_count):
+            names = ", ".join(parameter.name for parameter in parameters[:count])
+            raise InputError(f"{self.signature.name} takes {count} arguments ({names}), not {len(arguments)}")
+        if self.signature.takes_seed:
+            arguments = [*arguments, fresh_seed()]
         given, passed, key, arrays = list(arguments), list(arguments), [], []
         for index, (parameter, argument) in enumerate(zip(parameters, arguments)):
             if argument is ALLOCATE:
@@ -153,12 +167,13 @@ class Program:
         key = tuple([(x.dtype, x.shape, x.flags.num & _IN_ORDER) if type(x) is np.ndarray else None for x in inputs])
         if shortcut := self._shortcuts.get(key):
             outputs = [empty(shape, dtype) for shape, dtype in shortcut.outputs]
-            slots = self._pack_slots(*map(address_of, inputs), *map(address_of, outputs), *shortcut.last_slots)
+            arrays = (*inputs, *outputs, fresh_seed()) if self.signature.takes_seed else (*inputs, *outputs)
+            slots = self._pack_slots(*map(address_of, arrays), *shortcut.last_slots)
             self._enter(slots, shortcut.workspace_bytes)
             return outputs
-        call = self.prepare([*inputs, *[ALLOCATE] * (len(self.signature.parameters) - len(inputs))])
+        call = self.prepare([*inputs, *[ALLOCATE] * (self._argument_count - len(inputs))])
         self.run(call)
-        outputs = call.given[len(inputs) :]
+        outputs = call.given[len(inputs) : self._argument_count]
         were_used_as_given = None not in key and all(map(operator.is_, inputs, call.passed))
         if were_used_as_given and self.takes_host_memory and not self._from_data:
             if len(self._shortcuts) >= _REMEMBERED_SHAPES:

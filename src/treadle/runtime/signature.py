@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,6 +44,8 @@ class Signature:
     The `implicit` sizes come from the arrays, and are passed after the parameters. The function named `measure` takes
     an int64 array, the implicit sizes and the integer scalars. It checks them, and writes the bytes of workspace
     needed and then the `computed` sizes. The function itself may allocate `blocks` blocks more.
+
+    If it `takes_seed`, the parameters are followed by the address of an int64 that is drawn anew for each call.
     """
 
     name: str
@@ -51,6 +54,7 @@ class Signature:
     implicit: tuple[str, ...]
     computed: tuple[str, ...]
     blocks: int
+    takes_seed: bool = False
 
     @property
     def inputs(self) -> tuple[Parameter, ...]:
@@ -69,6 +73,14 @@ class Signature:
 
         parameters = [Parameter(**with_tuples(parameter)) for parameter in data["parameters"]]
         return Signature(**with_tuples({**data, "parameters": parameters}))
+
+
+SEED = Parameter("seed", (), "int64")
+
+
+def fresh_seed() -> np.ndarray:
+    """It comes from the system, since a generator's state would be shared by threads and copied by a fork."""
+    return np.frombuffer(os.urandom(8), np.int64).reshape(())
 
 
 def as_array(parameter: Parameter, value: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ from treadle.codegen.c.statements import Statements
 from treadle.codegen.c.syntax import declaration
 from treadle.codegen.conventions import require_passable
 from treadle.ir.expr import Address, Buffer, Call, Text
+from treadle.ir.graph import IN_PLACE
 from treadle.ir.stmt import PrimFunc, Store
 from treadle.ir.visit import bottom_up, expressions_in, map_expressions, walk
 from treadle.lowering.portable import spelled_out
@@ -44,11 +45,12 @@ def print_function(
     passed = written | {x.buffer for call in calls for x in call.operands if isinstance(x, Address)}
 
     names, params = Names(dialect.reserved | callees), (*func.params, *func.implicit_sizes)
+    restrict = "" if func.attrs.get(IN_PLACE) else dialect.restrict  # its first argument is its result too
     types, declared = [], []
     for param in params:
         if isinstance(param, Buffer):
             types.append(dialect.pointer(param, param in passed and param not in read_only))
-            declared.append(f"{types[-1]}{dialect.restrict} {names.bind(param, param.name)}")
+            declared.append(f"{types[-1]}{restrict} {names.bind(param, param.name)}")
         else:
             require_passable(param)
             types.append(dialect.scalar(param.dtype))

@@ -47,6 +47,30 @@ static int td_allocate(td_heap *heap, int64_t block, int64_t bytes, int64_t *off
     return 1;
 }""")
 
+_SEED = Template("""\
+/* Each run takes its seed from ${NAME}_SEED(). Define that to repeat runs, or to use a source of your own. */
+#ifndef ${NAME}_SEED
+#include <stdatomic.h>
+#include <time.h>
+#if defined(__unix__) || defined(__APPLE__)
+#include <unistd.h>
+#define td_process() (uint64_t)getpid()
+#else
+#define td_process() (uintptr_t)&td_fresh_seed
+#endif
+
+static uint64_t td_fresh_seed(void) {
+    static atomic_uint runs;
+    struct timespec now = {0};
+    timespec_get(&now, TIME_UTC);
+    const uint64_t parts[] = {(uint64_t)now.tv_sec, (uint64_t)now.tv_nsec, td_process(), atomic_fetch_add(&runs, 1)};
+    uint64_t seed = 0;
+    for (int i = 0; i < 4; i++) seed = (seed ^ seed >> 32 ^ parts[i]) * 0xD6E8FEB86659FD93u;
+    return seed;
+}
+#define ${NAME}_SEED() td_fresh_seed()
+#endif""")
+
 _FUNCTIONS = Template("""\
 $measure_head {
     int64_t results[$results] = {0};
@@ -89,7 +113,8 @@ def emit_model(
         "run_graph", _without_idle_workspaces(main, dialect.kernels), read_only=set(main.buffers) - outputs
     )
     sizer = dialect.function("measure_graph", measure)
-    segments = [static(buffer.shape[0]) or 0 for buffer in main.buffers[len(signature.parameters) :]]
+    weights = main.buffers[len(signature.parameters) + (1 if signature.takes_seed else 0) :]
+    segments = [static(buffer.shape[0]) or 0 for buffer in weights]
     public = _FUNCTIONS.substitute(
         interface.fields(),
         results=1 + len(signature.computed),
@@ -97,7 +122,8 @@ def emit_model(
         run_body=_indented(_run_body(interface, graph, segments)),
     )
     own = [f"TD_KERNEL {kernel.text}" for kernel in dialect.kernels.values()]
-    return dialect.source([*own, f"static {sizer.text}", f"static {graph.text}", public])
+    seed = [_SEED.substitute(interface.fields())] if signature.takes_seed else []
+    return dialect.source([*own, f"static {sizer.text}", f"static {graph.text}", *seed, public])
 
 
 def _without_idle_workspaces(main: PrimFunc, kernels: Mapping[str, CFunction]) -> PrimFunc:
@@ -146,6 +172,8 @@ def _run_body(interface: Interface, graph: CFunction, segments: Sequence[int]) -
             after.append(f"*{tensor.name} = ({tensor.element} *)((char *)arena + {report}[0]);")
             after += (f"{tensor.shape}[{axis}] = {report}[{1 + axis}];" for axis in range(rank))
         args.append(f"td_{tensor.name}" if tensor.parameter.is_from_data else tensor.name)
+    if interface.signature.takes_seed:
+        args.append(f"&(const int64_t){{(int64_t)({prefix}_SEED())}}")
     starts = accumulate(segments[:-1], initial=0)
     args += (f"(const uint8_t *)weights + {start}" if start else "weights" for start in starts)
     failure = f"{prefix}_BAD_INPUT"

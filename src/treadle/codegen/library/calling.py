@@ -101,8 +101,9 @@ class _Run:
             passed.append(
                 out.stack(8 * (1 + len(output.shape))) if output.is_from_data else tensors_out[position][_DATA]
             )
+        seeds = [self._fresh_seed()] if signature.takes_seed else []
         weights = [Value(f"@{name}", "ptr") for name in self._variant.weights]
-        self._call(main, arena, frame.slots([*inputs, *passed, *weights, *implicit]))
+        self._call(main, arena, frame.slots([*inputs, *passed, *seeds, *weights, *implicit]))
         for position, (output, report) in enumerate(zip(signature.outputs, passed)):
             if output.is_from_data:
                 offset, *shape = (frame.slot(report, index, "i64") for index in range(1 + len(output.shape)))
@@ -138,6 +139,12 @@ class _Run:
         odd_bytes = out.binary("and", out.convert("ptrtoint", data, "i64"), integer(item - 1))
         self._require_equal(odd_bytes, integer(0), f"the data of {name} must be aligned to {item} bytes")
         return data
+
+    def _fresh_seed(self) -> Value:
+        seed = self._out.stack(8)
+        status = self._out.effect(f"call i32 @getentropy({seed}, i64 8)", "i32")
+        self._refuse(self._out.binary("icmp ne", status, Value("0", "i32")), "the system gives no random seed")
+        return seed
 
     def _output(self, position: int, parameter: Parameter, shape: Sequence[Value]) -> list[Value]:
         """Finds this turn's room for an output, and returns the slots of its tensor."""

@@ -3,6 +3,7 @@
 import difflib
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from treadle.errors import InputError, UnsupportedError
 from treadle.frontend.emitting.emitter import Emitter
@@ -12,7 +13,7 @@ from treadle.frontend.onnx.inputs import parameters
 from treadle.frontend.onnx.ordering import names_read, needed, producers_of
 from treadle.frontend.onnx.scope import Scope
 from treadle.frontend.onnx.support import MOST_NODES, require_supported
-from treadle.ir.graph import Value
+from treadle.ir.graph import FRESH_SEED, Value
 from treadle.ir.module import Module
 
 
@@ -49,8 +50,11 @@ def convert(model: ModelFile, shapes: Mapping[str, Sequence[int]], outputs: Sequ
     values: dict[str, Value | None] = {param.name: param for param in params}
     values |= {name: model.initializer(position) for name, position in initializers.items() if name in used}
     emitter, tensors = Emitter(params), []
-    for name, value in zip(outputs, Scope(model, emitter, opset, ChainMap(values)).convert(nodes, outputs)):
+    scope = Scope(model, emitter, opset, ChainMap(values))
+    for name, value in zip(outputs, scope.convert(nodes, outputs)):
         emitter.builder.sources = (name,)
         tensors.append(emitter.materialize(value))
     main = emitter.builder.finish(tensors, outputs)
+    if scope.seed in main.consumers:
+        main = replace(main, params=(*main.params, scope.seed)).with_attr(FRESH_SEED, True)
     return Module({**emitter.kernels, "main": main}, {"source_files": model.external_paths})

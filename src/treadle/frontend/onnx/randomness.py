@@ -1,29 +1,44 @@
-"""Converters of the random operators. A model has no state, so every call draws the same numbers."""
+"""Converters of the random operators. One with a seed draws the same numbers in every call, and any other new ones."""
 
 import zlib
 from collections.abc import Sequence
 from typing import Any
+
+from onnx import FunctionProto, NodeProto
 
 from treadle import dtype as dt
 from treadle.errors import ModelError
 from treadle.frontend.emitting.folding import scalar
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
+from treadle.frontend.onnx.ordering import subgraphs
 from treadle.ir.graph import Value
 
 _KEYS_APART = 0x9E3779B1
+_STREAMS_APART = 0x2545F4914F6CDD1D
+_DISTRIBUTIONS = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
+
+
+def is_random(node: NodeProto, functions: Sequence[FunctionProto]) -> bool:
+    """Whether a node draws random numbers, itself or in a subgraph or one of the model's `functions`."""
+    called = (each for each in functions if (each.domain, each.name) == (node.domain, node.op_type))
+    inner = [*(graph.node for graph in subgraphs(node)), *(function.node for function in called)]
+    is_drawing = node.op_type in (*_DISTRIBUTIONS, "Bernoulli", "Multinomial")
+    return is_drawing or any(is_random(each, functions) for nodes in inner for each in nodes)
 
 
 def _draw(node: Node, distribution: str, shape: Sequence[Any], dtype: str) -> Value:
-    """The key is the seed, or else the output's name, with the number of the iteration of each loop around."""
-    seed = node.attribute("seed")
-    key = node.graph.scalar(zlib.crc32(ascii(node.scope.prefix + str(node.outputs) if seed is None else seed).encode()))
+    """The key is the node's seed, or else the call's and a stream's, with the iteration of each loop around."""
+    if (seed := node.attribute("seed")) is None:
+        key = node.emit("add", node.scope.seed, scalar(next(node.scope.streams) * _STREAMS_APART, "int64"))
+    else:
+        key = node.graph.scalar(zlib.crc32(ascii(seed).encode()))
     for number in node.scope.iterations:
         key = node.emit("add", node.emit("multiply", key, node.graph.scalar(_KEYS_APART)), number)
     return node.emit(f"random.{distribution}", key, shape=shape, dtype=dtype)
 
 
-@converts("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
+@converts(*_DISTRIBUTIONS)
 def _random(node: Node) -> Value:
     code, shape = node.attribute("dtype"), node.input().shape if node.has_input(0) else node.attribute("shape")
     dtype = node.input().dtype if code is None else dtype_of(code, "its result")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnx import FunctionProto, GraphProto, NodeProto
@@ -16,7 +17,7 @@ from treadle.frontend.onnx.functions import default_opset, instantiated, standar
 from treadle.frontend.onnx.kernels import call_definition
 from treadle.frontend.onnx.node import CONVERTERS, Node
 from treadle.frontend.onnx.ordering import label, names_read, needed, producers_of
-from treadle.ir.graph import Value
+from treadle.ir.graph import TensorType, Value
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Scope:
     """The tensors that nodes can name, and where their operators go. A function's missing input is None.
 
     `prefix` goes before the label of each node. The nodes that define a standard operator are all credited to `alias`.
-    `iterations` are the counters of the loops around.
+    `iterations` are the counters of the loops around. Unseeded random nodes share the call's `seed`, and each takes a
+    number from `streams`.
     """
 
     model: ModelFile
@@ -35,6 +37,8 @@ class Scope:
     alias: str | None = None
     iterations: tuple[Value, ...] = ()
     named: set[Value] = field(default_factory=set)
+    seed: Value = field(default_factory=lambda: Value("seed", TensorType((), "int64")))
+    streams: Iterator[int] = field(default_factory=itertools.count)
 
     def convert(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         """Converts nodes that are in order, and gives the values of `outputs`."""

@@ -32,6 +32,7 @@ from treadle.ir.stmt import (
     While,
 )
 from treadle.ir.visit import subexpressions
+from treadle.runtime.signature import require_distinct_elements
 
 Frame = list[Any]
 Code = Callable[[Frame], Any]
@@ -47,6 +48,7 @@ def run_func(func: PrimFunc, args: Sequence[Any]) -> None:
         if buffer in compiler.written:
             if not array.flags.writeable:
                 raise InputError(f"{buffer.name} is written, but its array is read-only")
+            require_distinct_elements(buffer.name, array)
             for other, other_array in arrays.items():
                 if other is not buffer and np.shares_memory(array, other_array):
                     raise InputError(f"{buffer.name} is written, so its array may not overlap that of {other.name}")

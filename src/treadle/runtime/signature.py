@@ -142,12 +142,26 @@ def scalar_slot(parameter: Parameter, value: Any) -> int:
 
 
 def require_disjoint(arrays: Sequence[tuple[Parameter, np.ndarray]]) -> None:
-    """Refuses a written array that shares memory with another argument."""
+    """Refuses a written array whose elements share memory with each other, or with another argument."""
     for index, (parameter, array) in enumerate(arrays):
         if parameter.is_written:
+            require_distinct_elements(parameter.name, array)
             for other_index, (other, other_array) in enumerate(arrays):
                 if other_index != index and np.shares_memory(array, other_array):
                     raise InputError(f"{parameter.name!r} is written to, but overlaps {other.name!r}; pass a copy")
+
+
+def require_distinct_elements(name: str, array: np.ndarray) -> None:
+    """Where two elements overlap, so do two that are at 0 before the first axis on which they differ, and one on it."""
+    if array.flags.c_contiguous:
+        return
+    for axis in range(array.ndim):
+        rest = array[(0,) * axis]
+        if np.shares_memory(rest[:1], rest[1:]):
+            raise InputError(
+                f"{name!r} is written to, but its elements overlap: it has shape {array.shape} and strides "
+                f"{array.strides}; pass a copy"
+            )
 
 
 class Sizes:

@@ -1,0 +1,51 @@
+"""An array that is written may not have two elements in one place."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from numpy.lib.stride_tricks import as_strided
+from onnx_models import written
+
+import treadle as td
+from treadle.script import T
+
+
+@T.prim_func
+def number(b: T.handle):
+    m, n, s, t = T.int64(), T.int64(), T.int64(), T.int64()
+    B = T.match_buffer(b, (m, n), "int32", strides=(s, t))
+    for i, j in T.grid(m, n):
+        B[i, j] = i * n + j
+
+
+@pytest.mark.parametrize("run", [lambda: td.build(number), lambda: lambda x: td.interpret(number, x)])
+def test_just_the_arrays_whose_elements_overlap_are_refused(run):
+    function, memory = run(), np.zeros(64, "int32")
+    for shape in ((3, 2), (1, 3), (0, 2), (3, 4)):
+        for steps in itertools.product(range(5), repeat=2):
+            array = as_strided(memory, shape, [4 * step for step in steps])
+            if len({np.dot(index, steps) for index in np.ndindex(shape)}) < array.size:
+                with pytest.raises(td.InputError, match="elements overlap"):
+                    function(array)
+            else:
+                function(array)
+                assert array.ravel().tolist() == list(range(array.size))
+
+
+@pytest.mark.parametrize(
+    "out",
+    [
+        as_strided(np.zeros(8, "float32"), (2, 3), (0, 4)),
+        as_strided(np.zeros(8, "float32")[4:], (2, 3), (-4, 4)),
+        as_strided(np.zeros(8, "float32"), (2, 3), (12, 2)),
+        torch.zeros(3).expand(2, 3),
+    ],
+    ids=["broadcast", "backward", "half an element", "DLPack"],
+)
+def test_it_may_be_an_input_but_no_output(out):
+    model = td.compile(written("(float[2, 3] x) => (y) { y = Neg(x) }"))
+    assert not model(out).any()
+    with pytest.raises(td.InputError, match="elements overlap"):
+        model.run({"x": np.ones((2, 3), "float32")}, out={"y": out})

@@ -8,9 +8,10 @@ import math
 import mmap
 import os
 import platform
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -173,6 +174,23 @@ def release_free_memory() -> None:
     """Has the C allocator return what it holds unused, where it can."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def default_float_mode() -> Iterator[None]:
+    """Has this thread round to nearest and keep subnormal numbers, so that no constant depends on the caller's mode."""
+    least, little = sys.float_info.min, sys.float_info.epsilon / 8
+    if least / 2 * 2 == least and 1 + little == 1 - little:
+        yield
+        return
+    require_platform()
+    libm, mode = ctypes.CDLL("libm.so.6"), ctypes.c_int64()
+    libm.fegetmode(ctypes.byref(mode))
+    try:
+        libm.fesetmode(ctypes.c_void_p(-1))  # FE_DFL_MODE
+        yield
+    finally:
+        libm.fesetmode(ctypes.byref(mode))
 
 
 def find_symbol(name: str) -> int | None:

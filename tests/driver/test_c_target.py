@@ -59,7 +59,7 @@ def test_vector_types_and_openmp_are_options():
     for target in ("c", "c --vectors=1", "c --openmp=true", td.Target("c", vectors=True, openmp=True)):
         built, result = td.build(sch.mod, target), np.zeros_like(X)
         assert ("vector_size" in built.source()) == built.target.vectors
-        assert ("#pragma omp parallel for" in built.source()) == built.target.openmp
+        assert ("#pragma omp parallel" in built.source()) == built.target.openmp
         assert td.Target(str(built.target)) == built.target
         built(X, result)
         assert np.array_equal(result, X * 2 + 1)

@@ -17,10 +17,12 @@ from treadle.errors import InputError, TargetError
 from treadle.lowering.hoist import hoist_constants
 from treadle.lowering.pipeline import lower
 from treadle.runtime.files import as_path, reporting_failure, write_file
+from treadle.system import default_float_mode
 
 _TAKEN_NAMES = {"main", "td", "kernel", "omp", "stdint", "stddef", "stdbool", *(h[:-2] for h in HEADERS.values())}
 
 
+@default_float_mode()
 def export_c(
     contents: Contents, directory: str | os.PathLike, name: str, vectors: bool | None, openmp: bool | None
 ) -> list[Path]:

@@ -21,7 +21,7 @@ from treadle.lowering.watching import lowering_watched_by
 from treadle.passes.recording import is_recording
 from treadle.runtime.artifact import Artifact, holds_artifacts
 from treadle.runtime.cores import choose_threads
-from treadle.system import release_free_memory
+from treadle.system import default_float_mode, release_free_memory
 from treadle.target import Target, as_target
 from treadle.target.precision import require_precision, warn_if_no_faster
 
@@ -32,6 +32,7 @@ _LARGE_MODEL_BYTES = 8 << 20
 
 
 @within_the_stack()
+@default_float_mode()
 def compile(
     model: Any,
     target: Target | str | Sequence[Target | str] = "cpu",

@@ -17,6 +17,7 @@ from treadle.ir.stmt import PrimFunc
 from treadle.lowering.host import host_for_func
 from treadle.runtime.cores import choose_threads
 from treadle.runtime.files import as_path, write_file
+from treadle.system import default_float_mode
 from treadle.target import Target, as_target
 from treadle.target.gpu import GPUTarget
 
@@ -101,6 +102,7 @@ class Function:
 
 
 @within_the_stack()
+@default_float_mode()
 def build(
     func: PrimFunc | Module, target: Target | str = "cpu", name: str | None = None, threads: int | None = None
 ) -> Function:
@@ -131,6 +133,7 @@ def only_function(source: Any) -> tuple[str, PrimFunc]:
     return found[0][0], found[0][1]
 
 
+@default_float_mode()
 def source_code(scheduled: PrimFunc, name: str, target: Target, kind: str | None) -> str:
     require_name(name)
     backend, kind = source_backend(target, kind)

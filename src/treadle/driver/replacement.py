@@ -20,8 +20,10 @@ from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
 from treadle.runtime.artifact import Artifact
 from treadle.schedule.schedule import Schedule
+from treadle.system import default_float_mode
 
 
+@default_float_mode()
 def replace_kernel(contents: Contents, name: str, schedule: Schedule | Module | PrimFunc, threads: int) -> Artifact:
     old: Kernel = contents.kernels[name]
     name, source = old.name, schedule.mod if isinstance(schedule, Schedule) else schedule

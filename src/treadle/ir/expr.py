@@ -24,6 +24,7 @@ from treadle import dtype as dt
 from treadle.errors import ScriptError
 from treadle.ir.interning import find, intern
 from treadle.ir.tracing import is_called_by_traced_code
+from treadle.system import default_float_mode
 
 COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})
 LOGICAL = frozenset({"and", "or"})
@@ -198,7 +199,10 @@ class Const(Expr):
     value: Any
 
     def __new__(cls, value: Any, dtype: str = dt.INDEX) -> Const:
-        if dtype != dt.INDEX or type(value) is not int or not -(2**63) <= value < 2**63:
+        if dtype in dt.FLOATS:
+            with default_float_mode():
+                value = dt.represent(value, dtype)
+        elif dtype != dt.INDEX or type(value) is not int or not -(2**63) <= value < 2**63:
             value = dt.represent(value, dtype)
         elif 0 <= value < len(_SMALL_INDICES):
             return _SMALL_INDICES[value]

@@ -16,6 +16,7 @@ from treadle import dtype as dt
 from treadle.errors import UnsupportedError
 from treadle.ir.expr import Expr, SizeVar, Var, as_indices, product, static
 from treadle.ir.stmt import Assert, Attributed, PrimFunc
+from treadle.system import default_float_mode
 
 LARGEST_SIZE = 2**48
 """Of a tensor, and of a size that comes from data. No memory holds more, and sums of such sizes do not wrap."""
@@ -101,6 +102,7 @@ class Constant(Value):
     def __reduce__(self) -> tuple:
         return Constant.of, (self.numpy(), self.name)
 
+    @default_float_mode()
     def numpy(self) -> np.ndarray:
         """The elements, contiguous, aligned and in native byte order. The caller must not write to them."""
         return np.require(self._fetch(), dt.to_numpy(self.dtype), ["C", "A"])

@@ -17,9 +17,11 @@ from treadle.lowering.versioning import version_loops
 from treadle.lowering.views import bind_views
 from treadle.lowering.watching import Steps
 from treadle.lowering.workspace import place_buffers
+from treadle.system import default_float_mode
 
 
 @within_the_stack()
+@default_float_mode()
 def lower(func: PrimFunc) -> PrimFunc:
     """The same function with no blocks, every access in bounds or checked, and every buffer given its place.
 

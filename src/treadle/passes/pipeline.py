@@ -27,6 +27,7 @@ from treadle.passes.simplification import simplify_graph
 from treadle.passes.symbolic_rows import flatten_symbolic_rows
 from treadle.schedules.devices import device_of
 from treadle.schedules.registry import is_customized
+from treadle.system import default_float_mode
 from treadle.target import Target, as_target
 from treadle.target.precision import require_precision
 
@@ -59,6 +60,7 @@ def get_pipeline(target: Target | str = "cpu", precision: str = "float32") -> Ca
 
 
 @within_the_stack()
+@default_float_mode()
 def _run(target: Target, precision: str, mod: Module) -> Module:
     if not isinstance(mod, Module):
         raise InputError(f"a pipeline takes a Module, such as from_onnx gives, not a {type(mod).__name__}")

@@ -34,6 +34,8 @@ CONTEXT_FIELDS = (
     "allocate",
     # For `allocate`: the address and the capacity of each block, at first both 0.
     "blocks",
+    # `allocate` raises it to the bytes that it is asked for.
+    "largest_block",
 )
 """The context's fields, of 8 bytes each."""
 

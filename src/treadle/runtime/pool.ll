@@ -10,9 +10,11 @@
 ; A share is one word: team << 48 | end << 24 | next. A thread reads the job only after it has claimed chunks, and the
 ; job cannot end before it reports them. The team's size is in the word so that a worker left over from a larger team
 ; cannot claim from a smaller one.
+;
+; Chunks run in the caller's floating-point mode: its rounding, and whether it flushes subnormal numbers to zero.
 
-%job = type { ptr, ptr, ptr, i64, i64, i64 }  ; context, task, closure, chunks, count / chunks, count % chunks
-%seat = type { i64, i32, i32, [112 x i8] }    ; share, ticket (a futex), asleep; two cache lines
+%job = type { ptr, ptr, ptr, i64, i64, i64, i64 }  ; context, task, closure, chunks, count / chunks, count % chunks, mode
+%seat = type { i64, i32, i32, [112 x i8] }         ; share, ticket (a futex), asleep; two cache lines
 
 @job = internal global %job zeroinitializer, align 128
 @seats = internal global [$max_threads x %seat] zeroinitializer, align 128
@@ -28,10 +30,13 @@ declare i32 @sched_yield()
 declare i32 @posix_memalign(ptr, i64, i64)
 declare void @free(ptr)
 declare i32 @clock_gettime(i32, ptr)
+declare i32 @fegetmode(ptr)
+declare i32 @fesetmode(ptr)
 declare i64 @syscall(i64, ...)
 declare void @llvm.x86.sse2.pause()
 declare void @llvm.aarch64.hint(i32)
 declare i64 @llvm.smin.i64(i64, i64)
+declare i64 @llvm.smax.i64(i64, i64)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 
@@ -74,6 +79,8 @@ run:
   %begin = call i64 @first_iteration(%job %this, i64 %first)
   %end = call i64 @first_iteration(%job %this, i64 %last)
   call void @llvm.memcpy.p0.p0.i64(ptr %copy, ptr %context, i64 $context_bytes, i1 false)
+  %mode.at = getelementptr %job, ptr @job, i64 0, i32 6
+  call i32 @fesetmode(ptr %mode.at)
   %status = call i32 %task(ptr %copy, ptr %closure, i64 %begin, i64 %end, i64 %thread)
   %succeeded = icmp eq i32 %status, 0
   br i1 %succeeded, label %done, label %failed
@@ -299,7 +306,10 @@ split:
   %job.3 = insertvalue %job %job.2, i64 %chunks, 3
   %job.4 = insertvalue %job %job.3, i64 %quotient, 4
   %job.5 = insertvalue %job %job.4, i64 %remainder, 5
-  store %job %job.5, ptr @job
+  %job.6 = insertvalue %job %job.5, i64 0, 6
+  store %job %job.6, ptr @job
+  %mode.at = getelementptr %job, ptr @job, i64 0, i32 6
+  call i32 @fegetmode(ptr %mode.at)
   %chunks.narrow = trunc i64 %chunks to i32
   store atomic i32 %chunks.narrow, ptr @unfinished monotonic, align 4
   call void @recruit(i64 %team)
@@ -360,6 +370,10 @@ entry:
   %address = load ptr, ptr %address.at
   %capacity = load i64, ptr %capacity.at
   %wanted = or i64 %bytes, 1  ; never 0, so that even an empty block has an address
+  %largest.at = getelementptr i64, ptr %context, i64 $largest_block
+  %largest = load i64, ptr %largest.at
+  %larger = call i64 @llvm.smax.i64(i64 %largest, i64 %bytes)
+  store i64 %larger, ptr %largest.at
   %fits = icmp ule i64 %wanted, %capacity
   br i1 %fits, label %reuse, label %grow
 reuse:

@@ -8,6 +8,7 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -30,6 +31,7 @@ from treadle.runtime.signature import (
     require_disjoint,
     scalar_slot,
 )
+from treadle.runtime.spares import Spares
 from treadle.target import Target
 
 ALLOCATE = object()
@@ -110,7 +112,7 @@ class Program:
         self._layouts: dict[tuple, Layout] = {}
         self._shortcuts: dict[tuple, _Shortcut] = {}
         self._pack_slots = struct.Struct(f"{self._slots._length_}q").pack
-        self._idle: list[tuple[Context, Arena]] = []
+        self._arenas = Spares(partial(_new_arena, threads, signature.blocks))
         self._library: Linked | None = None
 
     def link(self, objects: Sequence[bytes]) -> Linked:
@@ -193,13 +195,10 @@ class Program:
         self, slots: ctypes.Array | bytes, workspace_bytes: int, times: int = 0, call: Call | None = None
     ) -> None:
         """Outputs whose shapes come from data are copied to `call` while the arena is still this call's."""
+        spare, shelf = self._arenas.take()
+        context, arena = spare
         try:
-            context, arena = self._idle.pop()
-        except IndexError:
-            context, arena = new_context(self.threads), Arena(self.signature.blocks)
-            context.blocks = ctypes.addressof(arena.blocks)
-        try:
-            context.times, context.call_index = times, -1
+            context.times, context.call_index, context.largest_block = times, -1, workspace_bytes
             workspace = arena.reserve(workspace_bytes)
             if self._main(context, workspace, slots):
                 place = f"{self._labels[context.call_index]}: " if context.call_index >= 0 else ""
@@ -210,7 +209,7 @@ class Program:
                     array = call.given[index] = new_array(parameter.name, tuple(shape), parameter.dtype)
                     ctypes.memmove(address_of(array), workspace + offset, array.nbytes)
         finally:
-            self._idle.append((context, arena))
+            self._arenas.put(spare, shelf, context.largest_block)
 
     def seconds(self, call: Call, number: int) -> float:
         """How long `number` runs take."""
@@ -245,6 +244,12 @@ class Program:
         shapes = tuple(tuple(map(sizes.of, p.shape)) for p in signature.parameters)
         offsets = tuple(sizes.of(p.elem_offset) * dt.itemsize(p.dtype) for p in signature.parameters)
         return Layout(implicit, results[0], shapes, offsets)
+
+
+def _new_arena(threads: int, blocks: int) -> tuple[Context, Arena]:
+    context, arena = new_context(threads), Arena(blocks)
+    context.blocks = ctypes.addressof(arena.blocks)
+    return context, arena
 
 
 def _as_passed(parameter: Parameter) -> Parameter:

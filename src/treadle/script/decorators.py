@@ -24,6 +24,7 @@ from treadle.script.macros import Macro
 from treadle.script.modules import assemble, class_names, constant_finder
 from treadle.script.sandbox import Sandbox
 from treadle.script.source import Source
+from treadle.system import default_float_mode
 
 _DIRECTIVES = "__directives__"
 
@@ -54,6 +55,7 @@ class FunctionDecorator:
             names = names.new_child(class_names(enclosing))
         return replace(self, private=private or self.private).parse(source, node, names, None, constant_finder(None))
 
+    @default_float_mode()
     def parse(
         self,
         source: Source,

@@ -18,6 +18,7 @@ from treadle.script.modules import assemble, class_names, constant_finder
 from treadle.script.namespaces import I, R, T
 from treadle.script.sandbox import Sandbox
 from treadle.script.source import MAX_CHARACTERS, Source
+from treadle.system import default_float_mode
 
 _EXPORTS = {"I": I, "R": R, "T": T, "ir": I, "relax": R, "tir": T, "tirx": T, "ir_module": ir_module}
 _SCRIPT = Namespace("script", _EXPORTS)
@@ -29,6 +30,7 @@ _NAMES = {
 }
 
 
+@default_float_mode()
 def parse(text: str, constants: Mapping[str, Constant] | None = None) -> Any:
     """The `Module`, `PrimFunc` or `Graph` that `text` defines. `constants` resolves each `R.constant(key)`."""
     if not isinstance(text, str):
@@ -37,6 +39,7 @@ def parse(text: str, constants: Mapping[str, Constant] | None = None) -> Any:
     return _TextParser(source, constants, is_stored=False).definition()
 
 
+@default_float_mode()
 def parse_stored(text: str, constants: Mapping[str, Constant] | None = None) -> Any:
     """For what the compiler printed beside native code, in a process that may have had other tensor intrinsics."""
     return _TextParser(Source(text, "<script>"), constants, is_stored=True).definition()

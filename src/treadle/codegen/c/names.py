@@ -22,9 +22,9 @@ _MACROS = _words("""
 """)
 _RESERVED_STEMS = re.compile(
     r"_|td_|TD_|treadle_|omp_"
-    r"|(FP|SEEK|EXIT|MATH|FD)_[A-Z0-9]+$|HUGE_VAL|[A-Z]+_ENDIAN$|M_(E|LOG2E|LOG10E|LN2|LN10|\d?_?(PI|SQRT)\w*)$"
+    r"|(FE|FP|SEEK|EXIT|MATH|FD)_[A-Z0-9]+$|HUGE_VAL|[A-Z]+_ENDIAN$|M_(E|LOG2E|LOG10E|LN2|LN10|\d?_?(PI|SQRT)\w*)$"
     r"|(U?INT\w*|SIZE|PTRDIFF|SIG_ATOMIC|WCHAR|WINT|RAND|FILENAME|FOPEN|TMP|MB_CUR)_(MIN|MAX|WIDTH|C)$"
-    r"|(u?int\w*|s?size|ptrdiff|wchar|float|double|max_align)_t$|[fiu]\d+x\d+$"
+    r"|(u?int\w*|s?size|ptrdiff|wchar|float|double|max_align|fenv)_t$|[fiu]\d+x\d+$"
 )
 """Families of macros and types, and the prefixes of generated code's own names."""
 _CALLED = _words(" ".join({*FLOAT_FUNCTIONS, "fabs", "nearbyint"} - {"round"}), ("", "f"))

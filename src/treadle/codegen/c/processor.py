@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from treadle.codegen.c.dialect import Dialect
 from treadle.codegen.c.functions import CFunction, print_function
@@ -12,8 +12,8 @@ from treadle.codegen.c.names import Names
 from treadle.codegen.c.syntax import Code, infix
 from treadle.codegen.c.vectors import VectorStatements, vector_body
 from treadle.errors import TargetError
-from treadle.ir.expr import Buffer, Call, Expr, static
-from treadle.ir.stmt import Allocate, Assert, Body, For, LoopKind, PrimFunc
+from treadle.ir.expr import Buffer, Call, DataVar, Expr, Var, static
+from treadle.ir.stmt import Allocate, Assert, Body, For, Let, LoopKind, PrimFunc
 from treadle.ir.visit import walk
 from treadle.lowering.workspace import allocated_bytes
 from treadle.runtime.abi import ALIGNMENT
@@ -37,6 +37,16 @@ _CONTRACTION = """\
 #ifndef __clang__
 #pragma GCC optimize("fp-contract=fast")
 #endif"""
+
+_FLOAT_MODE = """\
+/* OpenMP's threads round, and flush subnormal numbers, as their caller does. They are shared, so they change back. */
+#include <fenv.h>
+static inline fenv_t td_swap_float_mode(const fenv_t *mode) {
+    fenv_t old;
+    fegetenv(&old);
+    if (mode) fesetenv(mode);
+    return old;
+}"""
 
 _PREFETCH = (
     "#define td_prefetch(address, bytes) __builtin_prefetch((const void *)((uintptr_t)(address) + (bytes)), 0, 2)"
@@ -85,9 +95,10 @@ class ProcessorDialect(Dialect):
         return super().source(functions)
 
     def parallel(self) -> str:
-        """The pragma of a parallel loop."""
+        """The pragma of the region around a parallel loop."""
         self.define("openmp", _OPENMP)
-        return "#pragma omp parallel for schedule(guided)"
+        self.define("td_float_mode", _FLOAT_MODE)
+        return "#pragma omp parallel"
 
     def call(self, call: Call, args: list[str]) -> str:
         if self.options.openmp and call.op in ("thread_index", "thread_count"):
@@ -177,11 +188,22 @@ class _ProcessorStatements(VectorStatements):
             flag, label = self.names.bind(object(), "failed"), self.names.fresh("next")
             self.line(f"int {flag} = 0;")
             pragma, self.leave = f"{pragma} reduction(| : {flag})", f"{flag} = 1; goto {label};"
+        bounds: dict[Expr, Var] = {x: DataVar("bound") for x in (loop.start, loop.extent) if not x.pure}
+        for value, var in bounds.items():  # each thread would read them, perhaps after another has written
+            self.statement(Let(var, value))
+        loop = replace(loop, start=bounds.get(loop.start, loop.start), extent=bounds.get(loop.extent, loop.extent))
+        callers, own = (self.names.bind(object(), name) for name in ("callers_mode", "own_mode"))
         self._is_parallel = True
-        with self.counting(loop, pragma):
-            self.body(loop.body)
-            if flag:
-                self.line(f"{label}:;")
+        for line in (f"const fenv_t {callers} = td_swap_float_mode(0);", pragma, "{"):
+            self.line(line)
+        with self.block():
+            self.line(f"const fenv_t {own} = td_swap_float_mode(&{callers});")
+            with self.counting(loop, "#pragma omp for schedule(guided) nowait"):
+                self.body(loop.body)
+                if flag:
+                    self.line(f"{label}:;")
+            self.line(f"td_swap_float_mode(&{own});")
+        self.line("}")
         self._is_parallel, self.leave = False, leave
         if flag:
             self.line(f"if ({flag}) {leave}")

@@ -5,9 +5,11 @@ from typing import Any
 
 from treadle.errors import InputError, within_the_stack
 from treadle.ir.module import Module
+from treadle.system import default_float_mode
 
 
 @within_the_stack()
+@default_float_mode()
 def from_onnx(
     model: Any, shapes: Mapping[str, Sequence[int]] | None = None, outputs: Sequence[str] | None = None
 ) -> Module:

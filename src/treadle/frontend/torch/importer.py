@@ -5,8 +5,10 @@ from typing import Any
 
 from treadle.errors import require_extra
 from treadle.ir.module import Module
+from treadle.system import default_float_mode
 
 
+@default_float_mode()
 def from_torch(
     model: Any, example_args: Any = None, example_kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None
 ) -> Module:

@@ -13,6 +13,7 @@ from treadle.ir.printer.identifiers import Identifiers
 from treadle.ir.printer.kernels import KernelPrinter
 from treadle.ir.printer.lines import INDENT
 from treadle.ir.stmt import PrimFunc, Printable, Stmt
+from treadle.system import default_float_mode
 
 __all__ = ["print_expr", "print_script"]
 
@@ -21,6 +22,7 @@ def print_expr(expr: Expr) -> str:
     return ExprPrinter().expr(expr)
 
 
+@default_float_mode()
 def print_script(
     node: Printable | Expr, name_constant: Callable[[Constant], str] | None = None, underline: Stmt | None = None
 ) -> str:

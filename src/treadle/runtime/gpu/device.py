@@ -79,9 +79,12 @@ class Memory:
 
     def __init__(self, device: Device) -> None:
         self._device, self._size, self.address = device, -1, 0
+        self.needed = 0
+        """The largest size asked of it since its owner cleared this."""
         self._release: Callable[[], object] = lambda: None
 
     def reserve(self, size: int) -> int:
+        self.needed = max(self.needed, size)
         if not 0 <= size <= self._size:
             self._device.wait()
             self._release()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from treadle.runtime.gpu.session import Loaded, LoadedKernel, Session
 from treadle.runtime.gpu.transfers import Transfer
 from treadle.runtime.program import ALLOCATE, Call, Program, new_array
 from treadle.runtime.signature import Parameter, Signature
+from treadle.runtime.spares import Spares
 from treadle.target import Target
 
 
@@ -43,7 +45,6 @@ class GPUProgram(Program):
         super().__init__([code.host for code in self._codes], signature, target, threads, weights, labels)
         self._loaded: Loaded | None = None
         self._device_weights: list[Memory] = []
-        self._sessions: list[Session] = []
 
     def load(self) -> None:
         device = device_for(self.target)
@@ -51,7 +52,8 @@ class GPUProgram(Program):
         with self._loading, device.current():
             if self._loaded is None:
                 self._device_weights = [_uploaded(device, segment) for segment in self._weights]
-                self._loaded = self._load_kernels(device)
+                loaded = self._load_kernels(device)
+                self._sessions, self._loaded = Spares(partial(Session, loaded)), loaded
 
     def _load_kernels(self, device: Device) -> Loaded:
         assert self._library is not None
@@ -107,10 +109,7 @@ class GPUProgram(Program):
         assert self._loaded is not None
         device, parameters = self._loaded.device, self.signature.parameters
         with device.current():
-            try:
-                session = self._sessions.pop()
-            except IndexError:
-                session = Session(self._loaded)
+            session, shelf = self._sessions.take()
             try:
                 slots, transfers = self._send(session, call)
                 workspace = session.memory["workspace"].reserve(call.layout.workspace_bytes)
@@ -126,7 +125,7 @@ class GPUProgram(Program):
                         device.download(array.reshape(-1).view(np.uint8), workspace + offset)
                 device.wait()
             finally:
-                self._sessions.append(session)
+                self._sessions.put(session, shelf, session.end_call())
         for parameter, given, passed in zip(parameters, call.given, call.passed):
             if parameter.is_written and given is not passed and not isinstance(passed, DeviceArray):
                 given[...] = passed

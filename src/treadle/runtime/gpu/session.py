@@ -84,6 +84,13 @@ class Session:
             step, message = divmod(number, len(self._loaded.messages))
             raise InputError(self._place(step - 1) + with_values(self._loaded.messages[message], values))
 
+    def end_call(self) -> int:
+        """The bytes of the largest piece of memory that the call has needed."""
+        needed = max(memory.needed for memory in self.memory.values())
+        for memory in self.memory.values():
+            memory.needed = 0
+        return needed
+
     def _clear_slot(self) -> None:
         zeros = np.zeros(8 * _SLOT_WORDS, np.uint8)
         self._device.upload(self._slot, zeros)
@@ -106,7 +113,8 @@ class Session:
             return call
 
         callbacks = _LAUNCH(catching(self._on_call)), _ALLOCATE(catching(self._on_allocate))
-        launch, allocate = (ctypes.cast(callback, ctypes.c_void_p).value for callback in callbacks)
+        # `ctypes.cast` would make a cycle, and a dropped session would keep its memory until that is collected.
+        launch, allocate = (ctypes.c_void_p.from_buffer(callback).value for callback in callbacks)
         context = Context(launch=launch, allocate=allocate, threads=1)
         if self._loaded.main(context, workspace, (ctypes.c_int64 * len(slots))(*slots)):
             self.finish()  # a kernel may have failed earlier

@@ -8,13 +8,16 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
+from onnx import helper
 from onnx_lookup import EXPECTED, IDS, save_lookup
+from small_models import make_model
 
 from treadle import driver
 from treadle.cli import main, terminal
 from treadle.cli.arguments import make_parser
-from treadle.cli.npz import read_npz, write_npz
+from treadle.cli.arrays import read_arrays, write_arrays
 
 RUN = ["run", "m.onnx", "--input", "feeds.npz"]
 
@@ -67,11 +70,65 @@ def test_any_name_survives(output):
 
 def test_npz_files_keep_what_numpy_would_confuse():
     arrays = {"x": np.ones(2, ml_dtypes.bfloat16), "x.npy": np.array(3), "": np.zeros((0, 2), bool)}
-    write_npz(Path("out.npz"), arrays)
-    found = read_npz(Path("out.npz"))
+    write_arrays(Path("out.npz"), arrays)
+    found = read_arrays(Path("out.npz"))
     assert list(found) == list(arrays)
     for name, array in arrays.items():
         np.testing.assert_array_equal(found[name], array, strict=True)
+
+
+@pytest.fixture
+def difference():
+    """m.onnx and m.treadle compute a - b."""
+    nodes = [helper.make_node("Sub", ["a", "b"], ["y"])]
+    onnx.save(make_model(nodes, dict.fromkeys("ab", ("float32", ("n", 2))), ["y"]), "m.onnx")
+    driver.compile("m.onnx").save("m.treadle")
+    for names, value in ((("a", "five", "x=5"), 5), (("b", "one"), 1)):
+        for name in names:
+            np.save(name, np.full((3, 2), value, "float32"))
+        np.savez(names[0], **{names[0]: np.load(f"{names[0]}.npy")})
+
+
+@pytest.mark.parametrize("model", ["m.onnx", "m.treadle"])
+def test_inputs_come_from_several_files_of_either_kind(difference, output, refusal, model):
+    def run(files):
+        return "run", model, *(f"--input={each}" for each in files.split()), "--output", "y.npy"
+
+    for files in (
+        "a.npz b.npz",
+        "b.npy a.npy",
+        "b=one.npy a=five.npy",
+        "one.npy a.npy",
+        "x=5.npy b.npz",
+        "a=x=5.npy b.npy",
+    ):
+        output(*run(files))
+        np.testing.assert_array_equal(np.load("y.npy"), np.full((3, 2), 4, "float32"), strict=True)
+        Path("y.npy").unlink()
+    mistakes = {"five.npy one.npy": "NAME=five.npy", "a.npz a.npy": "twice", "a=a.npz": "own names", "c=a.npy": "'c'"}
+    for files, cause in mistakes.items():
+        assert cause in refusal(*run(files))
+
+
+def test_an_npy_file_is_a_models_only_input_or_output(output, refusal):
+    np.save("tokens.npy", IDS)
+    output("run", "m.onnx", "--input", "tokens.npy", "--output", "y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), EXPECTED)
+    save_lookup("m.onnx", "ids", ["y", "z"])
+    assert "use .npz" in refusal(*RUN, "--output", "y.npy")
+
+
+def test_shape_sizes_the_inputs_that_are_made_up_for_a_saved_model(difference, output, refusal):
+    def moved(shape):
+        return json.loads(output("bench", "m.treadle", "--shape", shape, "--runs", "1", "--json"))["kernels"][0][
+            "bytes"
+        ]
+
+    assert "--shape a=n,2" in refusal("bench", "m.treadle")
+    assert (moved("a=10,2"), moved("b=100,2")) == (240, 2400)
+    for shapes in (["a=10,3"], ["a=10"], ["a=10,2", "b=9,2"]):
+        assert "cannot be" in refusal("bench", "m.treadle", *(f"--shape={each}" for each in shapes))
+    assert "cannot be" in refusal("explore", "m.treadle", "--shape", "a=10,3")
 
 
 def test_bench_makes_up_inputs(output, refusal):

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 from small_models import agrees, perceptron
@@ -67,17 +68,40 @@ def test_a_link_to_external_weights_may_be_redirected(tmp_path):
         assert compiles_anew(path, reference)
 
 
-def test_a_remembered_digest_does_not_outlive_a_change(tmp_path, folder, monkeypatch):
-    monkeypatch.setattr(cache, "_SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr(cache, "_SETTLED_NANOSECONDS", -(10**9))
-    path = tmp_path / "data"
-    path.write_bytes(b"one")
-    first, before = cache.file_digest(path), path.stat()
-    assert list(folder.glob("*.digest")) and cache.file_digest(path) == first
-    while path.stat().st_ctime_ns == before.st_ctime_ns:
-        path.write_bytes(b"two")
-        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert cache.file_digest(path) != first
+def test_weights_that_are_edited_through_a_mapping_are_seen(tmp_path):
+    """Only the first write to a mapped page changes the file's times."""
+    path, x = tmp_path / "m.onnx", np.ones((1, 1100), "float32")
+    onnx.save(perceptron(rows=1, width=1100, layers=1)[0], path, save_as_external_data=True, location="w")
+    weights = np.memmap(tmp_path / "w", "float32", "r+")
+    for value in (1, 2, 3):
+        weights[:] = value
+        assert (compile(path)(x) == 1100 * value).all()
+
+
+def test_a_file_that_changes_during_a_compile_is_not_stored_as_the_old_one(tmp_path):
+    path, references = tmp_path / "m.onnx", {}
+
+    def rewrite(*step):
+        if step == ("importing", 0, 1):
+            references[1] = save(path, seed=1)
+
+    references[0] = save(path)
+    assert agrees(compile(path, progress=rewrite), references[1])
+    assert not compiles_anew(path, references[1])
+    save(path)
+    assert compiles_anew(path, references[0])
+
+
+def test_the_c_compiler_is_known_by_its_contents(tmp_path, monkeypatch):
+    compiler, log = tmp_path / "cc", tmp_path / "log"
+    compiler.touch(0o755)
+    monkeypatch.setenv("CC", f"env {compiler}")
+    proto, reference = perceptron(rows=8, layers=1)
+    for version, expected in ((1, {"1"}), (1, set()), (2, {"2"})):
+        compiler.write_text(f'#!/bin/sh\necho {version} >> "{log}"\nexec gcc "$@"\n')
+        os.utime(compiler, (0, 0))
+        log.write_text("")
+        assert agrees(compile(proto, "c"), reference) and set(log.read_text().split()) == expected
 
 
 def test_an_entry_holds_each_weight_once_and_a_warm_start_imports_little(tmp_path, folder):
@@ -97,10 +121,8 @@ assert model.kernels[0].scheduled.is_scheduled
     subprocess.run([sys.executable, "-c", program, path], check=True)
 
 
-def test_a_module_whose_proto_is_edited_does_not_store_the_new_weights_as_the_old():
-    (proto, reference), (other, _) = (perceptron(rows=8, layers=1, seed=seed) for seed in (71, 72))
-    original, mod = proto.SerializeToString(), from_onnx(proto)
-    compile(mod)
+def test_a_module_does_not_change_when_its_proto_is_edited():
+    (proto, reference), (other, other_reference) = (perceptron(rows=8, layers=1, seed=seed) for seed in (71, 72))
+    mod = from_onnx(proto)
     proto.graph.initializer[0].raw_data = other.graph.initializer[0].raw_data
-    compile(mod, target="cpu --isa=sse2")
-    assert agrees(compile(from_onnx(onnx.load_from_string(original)), target="cpu --isa=sse2"), reference)
+    assert agrees(compile(mod), reference) and agrees(compile(proto), other_reference)

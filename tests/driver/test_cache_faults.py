@@ -161,6 +161,34 @@ def test_a_read_only_home(tmp_path, monkeypatch, capsys):
         assert main(["cache", "clear"]) == 1 and "cannot remove 1 file" in capsys.readouterr().err
 
 
+def test_it_is_private_whatever_the_umask(tmp_path, folder):
+    before = os.umask(0)
+    try:
+        td.compile(PROTO).save(tmp_path / "m.treadle")
+        td.load(tmp_path / "m.treadle")
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())] == [0o700, 0o600, 0o600]
+
+
+def give_away(path):
+    if os.geteuid():
+        pytest.skip("only root can make a file another user's")
+    os.chown(path, 12345, -1)
+
+
+@pytest.mark.parametrize("expose", [lambda path: path.chmod(0o777), lambda path: path.chmod(0o770), give_away])
+@pytest.mark.parametrize("whole_folder", [False, True])
+def test_what_others_could_have_written_is_not_run(folder, expose, whole_folder):
+    td.compile(perceptron(rows=8, layers=1, seed=5)[0])
+    (planted,) = folder.iterdir()
+    td.compile(PROTO)
+    (entry,) = set(folder.iterdir()) - {planted}
+    planted.replace(entry)
+    expose(folder if whole_folder else entry)
+    assert compiles_anew() and not compiles_anew()
+
+
 def test_no_home_or_no_folder(tmp_path, folder, monkeypatch):
     folder.write_text("a file, where the folder should be")
     assert compiles_anew()

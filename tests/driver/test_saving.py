@@ -1,12 +1,14 @@
 import copy
 import os
 import pickle
+import shutil
 import struct
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from programs import run
 from small_models import agrees, perceptron
 
 import treadle as td
@@ -38,6 +40,57 @@ def test_a_loaded_model_is_a_whole_model(path):
     changed = td.load(path)
     assert [kernel.origin for kernel in changed.kernels] == ["default", "hand"] and agrees(changed, REFERENCE)
     assert agrees(model, REFERENCE), "the file that it maps has been replaced, not overwritten"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "",
+        "os.environ['TREADLE_CACHE_SIZE'] = '0'",
+        "os.environ['TREADLE_CACHE_SIZE'] = '1K'",
+        "os.environ['TREADLE_CACHE_DIR'] = '/proc/unwritable'",
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (5000, resource.RLIM_INFINITY))",
+    ],
+    ids=["cached", "off", "too large", "read-only", "full"],
+)
+def test_a_loaded_model_does_not_change_when_its_file_does(path, tmp_path, monkeypatch, setting):
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "cache"))
+    program = f"""
+        import resource
+        from small_models import agrees, perceptron
+        {setting}
+        model, reference = td.load(sys.argv[1]), perceptron(layers=2)[1]
+        np.memmap(sys.argv[1], mode="r+")[:] = 0
+        assert agrees(model, reference)
+        os.truncate(sys.argv[1], 0)
+        assert agrees(model, reference)
+    """
+    run(program, path)
+
+
+def test_a_file_is_read_afresh_by_each_load(path, tmp_path):
+    proto, reference = perceptron(layers=2, seed=1)
+    td.compile(proto).save(tmp_path / "other")
+    first = td.load(path)
+    shutil.copyfile(tmp_path / "other", path)
+    assert agrees(td.load(path), reference) and agrees(first, REFERENCE)
+    np.memmap(path, mode="r+")[5000] ^= 1
+    with pytest.raises(td.ModelError, match="altered"):
+        td.load(path)
+
+
+def test_processes_share_one_copy_and_keep_no_file_open(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "cache"))
+    program = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+        models = [td.load(sys.argv[1]) for _ in range(300)]
+        assert not any(model(np.zeros((1, 50), "float32")).any() for model in models)
+        print(*{line.split()[4] for line in open("/proc/self/maps") if ".treadle" in line})
+    """
+    inodes = run(program, path), run(program, shutil.copy(path, tmp_path / "again.treadle"))
+    (entry,) = (tmp_path / "cache").iterdir()
+    assert set(inodes) == {f"{entry.stat().st_ino}\n"}
 
 
 def test_loading_and_running_need_neither_onnx_nor_the_compiler(path, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 from onnx import TensorProto, helper
 from onnx_models import Fixed, assert_same, single, written
 
+from treadle.cli import main
 from treadle.errors import InputError, ModelError, TreadleError, UnsupportedError
 from treadle.frontend.onnx.importer import from_onnx
 from treadle.interpreter import interpret
@@ -47,12 +48,50 @@ def test_weights_stay_on_disk_until_they_are_used(tmp_path):
     assert_same(interpret(mod, np.ones(1, "float32")), [weights])
 
 
-def test_a_file_that_changes_after_import_is_noticed(tmp_path):
-    onnx.save(scaling(), tmp_path / "model.onnx")
-    mod = from_onnx(str(tmp_path / "model.onnx"))
-    (tmp_path / "model.onnx").write_bytes(b"")
-    with pytest.raises(ModelError, match="has changed"):
-        interpret(mod, X)
+@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.parametrize("external", [True, False])
+def test_a_module_does_not_change_when_its_files_do(tmp_path, monkeypatch, external, has_room):
+    onnx.save(scaling(), tmp_path / "model.onnx", save_as_external_data=external, location="weights.bin")
+    if not has_room:
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    mod = from_onnx(tmp_path / "model.onnx")
+    for spoil in (lambda path: np.memmap(path, mode="r+").fill(0), lambda path: path.write_bytes(b"")):
+        for path in tmp_path.iterdir():
+            spoil(path)
+        assert_same(interpret(mod, X), [X * W + 1])
+
+
+def hub_snapshot(hub, model_blob, weights_blob, **changes):
+    """A Hugging Face cache, in which a file's blob is the repository's own, or a link to the shared one given."""
+    repository = hub / "models--someone--net"
+    for folder in (snapshot := repository / "snapshots" / "abc123" / "onnx", repository / "blobs"):
+        folder.mkdir(parents=True)
+    save_with_external_weights(snapshot, **changes)
+    for name, shared in (("model.onnx", model_blob), ("weights.bin", weights_blob)):
+        blob = (snapshot / name).rename(repository / "blobs" / f"etag-{name}")
+        (snapshot / name).symlink_to(f"../../../blobs/{blob.name}")
+        if shared:
+            (hub / shared).parent.mkdir(parents=True, exist_ok=True)
+            blob.rename(hub / shared)
+            blob.symlink_to(f"../../{shared}")
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize("model_blob", [None, "blobs/1f/1f00"])
+@pytest.mark.parametrize("weights_blob", [None, "blobs/e2/e200"])
+def test_external_weights_in_a_download_cache(tmp_path, model_blob, weights_blob):
+    path = hub_snapshot(tmp_path / "hub", model_blob, weights_blob)
+    assert_same(interpret(from_onnx(path), X), [X * W + 1])
+    assert main(["check", str(path), "--reference", "onnx"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("weights_blob", "location"),
+    [("token/e2/e200", "weights.bin"), ("../secret", "weights.bin"), ("blobs/e2/e200", "../../../../blobs/e2/e200")],
+)
+def test_a_download_cache_is_no_way_out(tmp_path, weights_blob, location):
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        from_onnx(hub_snapshot(tmp_path / "hub", "blobs/1f/1f00", weights_blob, location=location))
 
 
 def test_external_weights(tmp_path):

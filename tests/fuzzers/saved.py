@@ -13,7 +13,7 @@ from small_models import perceptron
 
 import treadle as td
 from fuzzers.mutation import mutated_bytes, mutated_json, showing
-from treadle.runtime.artifact import read_artifact, write_artifacts
+from treadle.runtime.artifact import write_artifacts
 
 _MUTANTS = 50
 
@@ -36,7 +36,7 @@ def check(seed):
     random = Random(seed)
     with tempfile.TemporaryDirectory() as folder:
         _model().save(whole := Path(folder, "whole"))
-        data, artifact, path = whole.read_bytes(), read_artifact(whole), Path(folder, "mutant")
+        data, artifact, path = whole.read_bytes(), td.load(whole)._artifact, Path(folder, "mutant")
         for _ in range(_MUTANTS):
             path.unlink(missing_ok=True)
             path.write_bytes(mutant := mutated_bytes(random, data))

@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 
 from treadle.errors import ModelError
-from treadle.runtime.artifact import ArtifactWriter, read_artifact
+from treadle.runtime.artifact import ArtifactWriter, map_artifacts
+
+
+def read_artifact(path):
+    with path.open("rb") as file:
+        return map_artifacts(file, path.name)[0]
 
 
 @pytest.fixture

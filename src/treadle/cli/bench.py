@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.cli.feeds import random_feeds
 from treadle.cli.flags import count
-from treadle.cli.loading import load
+from treadle.cli.loading import load_to_run
 from treadle.cli.terminal import print_json
 from treadle.driver import Model
 
@@ -27,9 +26,8 @@ def add_flags(parser: ArgumentParser) -> None:
 def bench(options: Namespace) -> None:
     """Time a model, and each of its kernels. Without --input the inputs are random."""
     start = time.perf_counter()
-    model, feeds = load(options)
+    model, feeds = load_to_run(options)
     compile_seconds = time.perf_counter() - start
-    feeds = feeds if options.input else random_feeds(model)
     samples = time_model(model, feeds, options.runs)
     profile = model.profile(feeds, min(len(samples), MOST_PROFILED_RUNS))
     if options.json:

@@ -40,7 +40,7 @@ def cache(options: Namespace) -> None:
         print_json(summary)
         return
     rows = [
-        ("folder", str(folder or "none, for want of a home; set TREADLE_CACHE_DIR")),
+        ("folder", str(folder or "none: there is no home, or others can write there; set TREADLE_CACHE_DIR")),
         ("entries", f"{len(found):,}"),
         ("size", _size(total)),
         ("limit", _size(limit)),

@@ -6,9 +6,8 @@ import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING, Any
 
-from treadle.cli.feeds import random_feeds
 from treadle.cli.flags import finite
-from treadle.cli.loading import load, require_source
+from treadle.cli.loading import load_to_run, require_source
 from treadle.cli.terminal import print_json, print_table, printable
 from treadle.errors import TreadleError
 
@@ -34,8 +33,7 @@ def check(options: Namespace) -> None:
     from treadle.explore.divergence import find_divergence  # it loads onnx, which the other commands can do without
 
     require_source(options.model, "checking")
-    model, feeds = load(options)
-    feeds = feeds if options.input else random_feeds(model, guess_sizes=True)
+    model, feeds = load_to_run(options, guess_sizes=True)
     settings = options.precision, options.tolerance, options.reference, options.database
     findings = find_divergence(options.model, model, feeds, *settings)
     if options.json:

@@ -1,10 +1,17 @@
 """`treadle compile`."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from treadle.cli.loading import load, require_new_file
-from treadle.cli.terminal import print_json, print_table
+from treadle.cli.loading import load
+from treadle.cli.outputs import NAME_IT, is_stdout, print_files, require_output, size_of
+from treadle.cli.terminal import print_json
+from treadle.driver.saving import save
+from treadle.driver.seals import refuse_foreign
+from treadle.runtime.artifact import writer_of
+
+_WRITER = b"treadle compile"
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -14,10 +21,14 @@ def add_flags(parser: ArgumentParser) -> None:
 def compile(options: Namespace) -> None:
     """Compile a model, and save it as one file. Repeat --target to put code for several CPUs in it."""
     path = options.output or Path(f"{options.model.stem}.treadle")
-    require_new_file(path, options)
+    require_output(path, options)
+    if not options.output and os.path.lexists(path) and writer_of(path) != _WRITER:
+        refuse_foreign(path, NAME_IT)
     model, _ = load(options)
-    model.save(path)
+    save(model, path, _WRITER)
+    if is_stdout(path):
+        return
     if options.json:
-        print_json({"file": str(path), "bytes": path.stat().st_size, "targets": list(map(str, model.targets))})
+        print_json({"file": str(path), "bytes": size_of(path), "targets": list(map(str, model.targets))})
     else:
-        print_table([(str(path), f"{path.stat().st_size:,} bytes")])
+        print_files([path])

@@ -3,8 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from treadle.cli.loading import load, require_new_file
-from treadle.cli.terminal import UsageError, print_json, print_table
+from treadle.cli.loading import load
+from treadle.cli.outputs import is_stdout, print_files, require_output
+from treadle.cli.terminal import UsageError, print_json
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -27,13 +28,15 @@ def export(options: Namespace) -> None:
     if place and options.output and Path(place) != options.output:
         raise UsageError(f"give the path either after {form} or with --output, not both")
     if options.c is None:
-        paths = _export_library(options, Path(place or options.output or f"lib{options.model.stem}.so"))
+        paths = _export_library(options, Path(place) if place else options.output)
     else:
         paths = _export_c(options, Path(place or options.output or f"{options.model.stem}_c"))
+    if is_stdout(paths[0]):
+        return
     if options.json:
         print_json({"files": list(map(str, paths))})
     else:
-        print_table([(str(path), f"{path.stat().st_size:,} bytes") for path in paths])
+        print_files(paths)
 
 
 def _export_c(options: Namespace, folder: Path) -> list[Path]:
@@ -43,8 +46,13 @@ def _export_c(options: Namespace, folder: Path) -> list[Path]:
     return load(options)[0].export_c(folder, name, options.vectors, options.openmp)
 
 
-def _export_library(options: Namespace, path: Path) -> list[Path]:
+def _export_library(options: Namespace, given: Path | None) -> list[Path]:
+    from treadle.driver.library import require_own_library  # it loads LLVM, which most commands do without
+
     if options.vectors or options.openmp:
         raise UsageError("--vectors and --openmp are for --c; a library always has vectors and threads")
-    require_new_file(path, options)
+    path = given or Path(f"lib{options.model.stem}.so")
+    require_output(path, options)
+    if not given:
+        require_own_library(path, options.name)
     return load(options)[0].export_library(path, options.name)

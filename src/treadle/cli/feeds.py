@@ -1,27 +1,76 @@
-"""Making up a model's inputs."""
+"""A model's inputs: read from the files of --input, or made up."""
+
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from treadle import dtype as dt
+from treadle.cli.arrays import read_arrays
+from treadle.cli.flags import InputFile
 from treadle.driver import Model
 from treadle.errors import InputError
 
 GUESSED_BATCH, GUESSED_SIZE = 1, 32
 
 
-def random_feeds(model: Model, guess_sizes: bool = False) -> dict[str, np.ndarray]:
+def read_feeds(files: Sequence[InputFile], input_names: Callable[[], Sequence[str]]) -> dict[str, np.ndarray]:
+    """An array with no name is for the input that its file is named after, or else for the only one that is left."""
+    feeds: dict[str, np.ndarray] = {}
+    unnamed = []
+
+    def add(arrays: Mapping[str, np.ndarray], file: InputFile) -> None:
+        if repeated := feeds.keys() & arrays.keys():
+            raise InputError(f"the input {min(repeated)!r} is given twice, the second time by {file.path}")
+        feeds.update(arrays)
+
+    for file in files:
+        contents = read_arrays(file.path)
+        if isinstance(contents, dict):
+            if file.name is not None:
+                raise InputError(f"{file.path} is an .npz file, which has its own names; leave out {file.name}=")
+            add(contents, file)
+        elif file.name is not None:
+            add({file.name: contents}, file)
+        else:
+            unnamed.append((file, contents))
+    names = input_names() if unnamed else ()
+    for file, array in sorted(unnamed, key=lambda pair: pair[0].path.stem not in names):
+        candidates = [file.path.stem] if file.path.stem in names else [name for name in names if name not in feeds]
+        if len(candidates) != 1:
+            raise InputError(f"say which of the inputs {names} {file.path} is for, as in --input NAME={file.path}")
+        add({candidates[0]: array}, file)
+    return feeds
+
+
+def random_feeds(model: Model, shapes: Mapping[str, Sequence[int]], guess_sizes: bool = False) -> dict[str, np.ndarray]:
     """Normally distributed floats, and integers that are 0 or 1, which suits both masks and indices."""
     rng = np.random.default_rng(0)
-    guesses: dict[str, int] = {}
+    sizes = _symbolic_sizes(model, shapes)
     feeds = {}
     for parameter in model.inputs:
+        if not guess_sizes and any(isinstance(size, str) and size not in sizes for size in parameter.shape):
+            name, declared = parameter.name, ",".join(map(str, parameter.shape))
+            raise InputError(
+                f"the input {name!r} has no fixed shape; give --input, or --shape {name}={declared} with numbers"
+            )
         shape = [
-            size if isinstance(size, int) else guesses.setdefault(size, GUESSED_SIZE if axis else GUESSED_BATCH)
+            size if isinstance(size, int) else sizes.setdefault(size, GUESSED_SIZE if axis else GUESSED_BATCH)
             for axis, size in enumerate(parameter.shape)
         ]
-        if guesses and not guess_sizes:
-            sizes = ",".join(map(str, parameter.shape))
-            raise InputError(f"the input {parameter.name!r} has no fixed shape; give --input, or --shape with {sizes}")
         values = rng.standard_normal(shape) if parameter.dtype in dt.FLOATS else rng.integers(0, 2, shape)
         feeds[parameter.name] = np.asarray(values).astype(dt.to_numpy(parameter.dtype))
     return feeds
+
+
+def _symbolic_sizes(model: Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """What `shapes` makes of the sizes that the model was compiled without."""
+    declared = {parameter.name: list(parameter.shape) for parameter in model.inputs}
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if name not in declared:
+            raise InputError(f"{name!r} is not an input of the model; the inputs are {', '.join(declared)}")
+        bound = [own if isinstance(own, int) else sizes.setdefault(own, new) for own, new in zip(declared[name], shape)]
+        if len(shape) != len(declared[name]) or bound != list(shape):
+            known = "".join(f", with {size} = {sizes[size]}" for size in sizes if size in declared[name])
+            raise InputError(f"input {name!r} has shape {declared[name]}{known}, so it cannot be {list(shape)}")
+    return sizes

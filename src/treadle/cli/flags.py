@@ -1,13 +1,27 @@
 """The flags that several subcommands share, and the readers of their values."""
 
 import math
+import os
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
+from typing import NamedTuple
+
+
+class InputFile(NamedTuple):
+    name: str | None
+    path: Path
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file, or a saved model")
-    parser.add_argument("--input", type=Path, metavar="FEEDS.npz", help="an array for each input, under its name")
+    parser.add_argument(
+        "--input",
+        type=_input_file,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="an .npz file with arrays under the inputs' names, or one array as [NAME=]X.npy; may be repeated",
+    )
     parser.add_argument(
         "--shape",
         type=_shape,
@@ -42,6 +56,13 @@ def finite(text: str) -> float:
         return float(text) if math.isfinite(float(text)) else math.nan
     except ValueError:
         return math.nan
+
+
+def _input_file(text: str) -> InputFile:
+    """Both a name and a path may contain "=", so the path is the longest end of the text that exists."""
+    splits = [InputFile(text[:at], Path(text[at + 1 :])) for at, character in enumerate(text) if character == "="]
+    readings = [InputFile(None, Path(text)), *splits]
+    return next((each for each in readings if os.path.exists(each.path)), readings[-1])
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:

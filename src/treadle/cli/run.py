@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.cli.loading import load, require_new_file
-from treadle.cli.npz import write_npz
+from treadle.cli.arrays import write_arrays
+from treadle.cli.loading import load
+from treadle.cli.outputs import is_stdout, require_output
 from treadle.cli.terminal import print_json, print_table
 from treadle.errors import InputError
 
@@ -14,20 +15,25 @@ SHOWN_ELEMENTS = 6
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--output", type=Path, metavar="OUT.npz", help="where to save the outputs")
+    parser.add_argument(
+        "--output", type=Path, metavar="OUT.npz", help="where to save the outputs; an .npy file takes one"
+    )
 
 
 def run(options: Namespace) -> None:
     """Compile a model, run it once, and print or save its outputs."""
     if options.output:
-        require_new_file(options.output, options, may_be_feeds=True)
+        require_output(options.output, options)
     model, feeds = load(options)
     if model.inputs and not options.input:
         names = [parameter.name for parameter in model.inputs]
         raise InputError(f"the model needs the inputs {names}; give them with --input FEEDS.npz")
     outputs = model.run(feeds)
     if options.output:
-        write_npz(options.output, outputs)
+        require_output(options.output, options, model._sources)
+        write_arrays(options.output, outputs)
+    if is_stdout(options.output):
+        return
     if options.json:
         described = [{"name": name, "dtype": x.dtype.name, "shape": x.shape} for name, x in outputs.items()]
         print_json({"outputs": described, "file": options.output and str(options.output)})

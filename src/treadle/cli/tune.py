@@ -6,8 +6,11 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from treadle.cli.flags import count, finite
-from treadle.cli.loading import feeds_and_shapes
+from treadle.cli.loading import feeds_and_shapes, require_source
+from treadle.cli.outputs import require_output
 from treadle.cli.terminal import print_json, print_table, printable
+from treadle.driver.compiler import as_module
+from treadle.driver.sources import sources_of
 
 _DEFAULT_DATABASE = Path("tuning.db")
 _DEFAULT_SECONDS = 60
@@ -28,8 +31,11 @@ def tune(options: Namespace) -> None:
     start = time.monotonic()
     from treadle.tune import Database, extract_tasks, tune_tasks
 
-    _, shapes = feeds_and_shapes(options)
-    tasks = extract_tasks(options.model, options.target, shapes, options.threads, options.precision)
+    require_source(options.model, "tuning")
+    mod = as_module(options.model, feeds_and_shapes(options)[1], None)
+    if options.plot:
+        require_output(options.plot, options, sources_of(mod))
+    tasks = extract_tasks(mod, options.target, None, options.threads, options.precision)
     database = Database(options.database or _DEFAULT_DATABASE)
     before = len(database)
     seconds = options.seconds or (math.inf if options.trials else _DEFAULT_SECONDS)

@@ -15,7 +15,7 @@ from treadle.database.store import Row, Status, Store
 from treadle.database.traces import decode, encode, require_safe, require_same_parameters
 from treadle.database.workload import Workload
 from treadle.errors import InputError
-from treadle.runtime.files import as_path, write_file
+from treadle.runtime.files import as_path, require_writable, write_file
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.trace import Trace
 
@@ -33,6 +33,7 @@ class Record:
     default_seconds: float | None
     error: str | None
     _schedule: Callable[[], Schedule | None] = field(repr=False, compare=False)
+    _file: Path = field(repr=False, compare=False)
 
     @cached_property
     def trace(self) -> Trace | None:
@@ -45,6 +46,7 @@ class Record:
         if self.trace is None:
             raise InputError(f"this record has no schedule to export: {self.error or 'it no longer applies'}")
         if path is not None:
+            require_writable(as_path(path), [self._file])
             write_file(as_path(path), str(self.trace).encode())
         return str(self.trace)
 
@@ -81,13 +83,13 @@ class Database:
     def best(self, task: Workload) -> Record | None:
         """What `compile` would use for the task: its pin, or else its fastest confirmed schedule."""
         found = select(self.store.usable_rows(workload=_checked(task).workload_key), task, self.allow_unsafe)
-        return None if found is None else _record(found[0], lambda: found[1])
+        return None if found is None else self._record(found[0], lambda: found[1])
 
     def records(self, task: Workload) -> list[Record]:
         """Every trial and pin of the task's computation for its target, oldest first."""
 
         def record(row: Row) -> Record:
-            return _record(row, lambda: applied(row, task, self.allow_unsafe) if row.trace else None)
+            return self._record(row, lambda: applied(row, task, self.allow_unsafe) if row.trace else None)
 
         return list(map(record, self.store.rows(workload=_checked(task).workload_key, target=str(task.target))))
 
@@ -115,7 +117,7 @@ class Database:
         sch = decode(text, task, self.allow_unsafe)
         row = Row(task.conditions, Status.PINNED, text)
         self.store.add([row])
-        return _record(row, lambda: sch)
+        return self._record(row, lambda: sch)
 
     def unpin(self, task: Workload) -> None:
         self.store.remove(workload=_checked(task).workload_key, target=str(task.target), status=Status.PINNED)
@@ -123,6 +125,9 @@ class Database:
     def merge(self, *others: Database | str | os.PathLike) -> int:
         """Adds the records of other databases that this one lacks, and returns how many there were."""
         return self.store.add([row for other in others for row in Store(other, create=False).rows()])
+
+    def _record(self, row: Row, schedule: Callable[[], Schedule | None]) -> Record:
+        return Record(str(row.status), row.seconds, row.default_seconds, row.error, schedule, self.path)
 
 
 def scheduled_by(function: Callable[[Any], Any], sch: Schedule) -> Schedule:
@@ -138,7 +143,3 @@ def _checked(task: Any) -> Workload:
     if not isinstance(task, Workload):
         raise InputError(f"expected a tune.Task, not {type(task).__name__}; make one with tune.Task(func)")
     return task
-
-
-def _record(row: Row, schedule: Callable[[], Schedule | None]) -> Record:
-    return Record(str(row.status), row.seconds, row.default_seconds, row.error, schedule)

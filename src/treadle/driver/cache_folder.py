@@ -1,24 +1,27 @@
 """The compile cache's folder: where it is, how a file enters it, and keeping it within its limit.
 
 Any number of processes share it with no lock on the whole, so a file that is listed may be gone a moment later.
-Files that Treadle did not name are never touched.
+Files that Treadle did not name are never touched. Entries are native code and hold a model's weights, so they are
+private, and none is used that anyone else could have written.
 """
 
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from treadle.errors import InputError
+from treadle.runtime.files import open_to_read
 from treadle.runtime.staging import PRIVATE, partial_file, remove_abandoned
 
 DEFAULT_BYTES = 8 << 30
 MOST_ENTRIES = 10_000
 """Every write looks at them all."""
 
-_ENTRY_NAME = r"[0-9a-f]{40}\.(treadle|digest)"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{40}\.treadle")
 
 
 class Entry(NamedTuple):
@@ -28,11 +31,15 @@ class Entry(NamedTuple):
 
 
 def cache_folder() -> Path | None:
-    """None for a user with no home."""
+    """None for a user with no home, or no safe place. In a folder that others can write, each user has their own."""
     if chosen := os.environ.get("TREADLE_CACHE_DIR"):
-        return Path(chosen)
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return None if caches.startswith("~") else Path(caches, "treadle")
+        folder = Path(chosen)
+    elif (caches := os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).startswith("~"):
+        return None
+    else:
+        folder = Path(caches, "treadle")
+    candidates = folder, folder / f"user-{os.geteuid()}"
+    return next((each for each in candidates if not _is_open_to_others(each)), None)
 
 
 def size_limit() -> int:
@@ -45,17 +52,38 @@ def size_limit() -> int:
 
 def entries() -> list[Entry]:
     """The one used last comes first."""
-    return sorted(_files(_ENTRY_NAME), reverse=True)
+    found = []
+    if folder := cache_folder():
+        with suppress(OSError):
+            for name in filter(_ENTRY_NAME.fullmatch, os.listdir(folder)):
+                with suppress(OSError):
+                    status = os.lstat(path := folder / name)
+                    found.append(Entry(status.st_mtime, status.st_size, path))
+    return sorted(found, reverse=True)
 
 
 @contextmanager
-def adding(path: Path) -> Iterator[IO[bytes]]:
-    """A file that becomes an entry when it is whole."""
+def open_entry(path: Path) -> Iterator[IO[bytes]]:
+    """Raises `OSError` for one that is missing, or is not this user's alone."""
+    with open_to_read(path) as file:
+        if not _is_trusted(os.fstat(file.fileno())):
+            raise PermissionError(f"others can write {path}")
+        with suppress(OSError):
+            os.utime(file.fileno())  # eviction goes by the time of last use
+        yield file
+
+
+@contextmanager
+def adding(path: Path, replace: bool) -> Iterator[IO[bytes]]:
+    """A file that becomes an entry when it is whole, unless one is there by then and it may not `replace` that."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if _is_open_to_others(path.parent):
+        raise PermissionError(f"others can write {path.parent}")
     with partial_file(path.parent, PRIVATE) as file:
         yield file
         file.flush()
-        os.replace(file.name, path)
+        if replace or not path.exists():
+            os.replace(file.name, path)
     _evict(size_limit(), path)
 
 
@@ -78,15 +106,15 @@ def _evict(room: int, newest: Path) -> None:
             _remove(entry)
 
 
-def _files(pattern: str) -> list[Entry]:
-    found = []
-    if folder := cache_folder():
-        with suppress(OSError):
-            for name in filter(re.compile(pattern).fullmatch, os.listdir(folder)):
-                with suppress(OSError):
-                    status = os.lstat(path := folder / name)
-                    found.append(Entry(status.st_mtime, status.st_size, path))
-    return found
+def _is_open_to_others(folder: Path) -> bool:
+    try:
+        return not _is_trusted(folder.stat())
+    except OSError:
+        return False  # it is still to be made
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _remove(entry: Entry) -> bool:

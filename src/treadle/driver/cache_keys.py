@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
@@ -15,34 +15,32 @@ from typing import Any
 
 from treadle.driver import cache
 from treadle.driver.scheduling import Scheduler
+from treadle.driver.sources import without_sources
 from treadle.runtime.artifact import Artifact
+from treadle.runtime.files import file_digest
 
 
 @dataclass(frozen=True)
 class ModelEntry:
-    """A model's place in the cache. If the model is a `file`, `state` is how that was when it was hashed."""
+    """A model's place in the cache, which goes by the `digest` of its contents and the `settings` of the compile.
 
-    path: Path
+    If the model is a `file`, the entry also records the digests of its external weights.
+    """
+
+    digest: str
+    settings: tuple[Any, ...]
     file: Path | None = None
-    state: list[int] | None = None
+
+    @property
+    def path(self) -> Path | None:
+        return cache.entry_path(self.digest, *self.settings)
 
     def load(self) -> Artifact | None:
         artifact = cache.load(self.path)
-        if artifact is None:
-            return None
-        digests = artifact.manifest["source_files"]
-        return artifact if self.digests(list(digests)) == digests else None
-
-    def digests(self, weight_files: Sequence[str]) -> dict[str, str | None]:
-        """By their paths from the model's folder. A model in memory has its weights in its own digest."""
-        if self.file is None:
-            return {}
-        names = (name.removeprefix(os.path.join(self.file.parent, "")) for name in weight_files)
-        return {name: cache.file_digest(self.file.parent / name) for name in names}
-
-    @property
-    def is_current(self) -> bool:
-        return self.file is None or cache.file_state(self.file) == self.state
+        if artifact is None or self.file is None:
+            return artifact
+        folder, digests = self.file.parent, artifact.manifest["source_files"].items()
+        return artifact if all(digest is None or digest == file_digest(folder / at) for at, digest in digests) else None
 
 
 def model_entry(model: Any, scheduler: Scheduler, shapes: Any, outputs: Any) -> ModelEntry | None:
@@ -53,10 +51,9 @@ def model_entry(model: Any, scheduler: Scheduler, shapes: Any, outputs: Any) -> 
         return None
     if (choices := scheduler.fingerprint()) is None:
         return None
-    file = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
-    state, digest = (cache.file_state(file), cache.file_digest(file)) if file else (None, _content_digest(model))
-    path = None if digest is None else cache.entry_path(digest, str(scheduler.target), choices, options)
-    return None if path is None else ModelEntry(path, file, state)
+    file = Path(model) if isinstance(model, str | os.PathLike) else None
+    digest = file_digest(file) if file else _content_digest(model)
+    return None if digest is None else ModelEntry(digest, (str(scheduler.target), choices, options), file)
 
 
 def _content_digest(model: Any) -> str | None:
@@ -65,7 +62,7 @@ def _content_digest(model: Any) -> str | None:
     from treadle.ir.printer import print_script
 
     if isinstance(model, Module):
-        script = print_script(model, functools.cache(Constant.current_digest))
+        script = print_script(without_sources(model), functools.cache(Constant.current_digest))
         return "module " + hashlib.sha256(ascii(script).encode()).hexdigest()
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
         with suppress(Exception):  # protobuf has several ways to say that a message is over 2 GB

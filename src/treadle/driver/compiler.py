@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from treadle.driver import cache
@@ -15,6 +16,7 @@ from treadle.driver.model import Model
 from treadle.driver.progress import Progress, no_progress
 from treadle.driver.saving import best_of
 from treadle.driver.scheduling import Scheduler
+from treadle.driver.sources import sources_of, without_sources
 from treadle.errors import InputError, ModelError, ScriptError, TargetError, within_the_stack
 from treadle.frontend.onnx.custom import DEFINITIONS
 from treadle.lowering.watching import lowering_watched_by
@@ -62,6 +64,7 @@ def compile(
     require_precision(precision)
     warn_if_no_faster(precision, resolved)
     scheduler = Scheduler(resolved, threads, precision, database)
+    _require_uncompiled(model)
     if DEFINITIONS:  # a user's operators are not in the file, so the cache must go by the imported module
         model, shapes, outputs = as_module(model, shapes, outputs), None, None
     entry = model_entry(model, scheduler, shapes, outputs)
@@ -72,7 +75,7 @@ def compile(
             # The artifact stands alone, so the source's copy of the weights can go.
             gc.collect()
             release_free_memory()
-    return Model(artifact, threads)
+    return Model(artifact, threads, sources=sources_of(model, artifact.manifest["source_files"], database))
 
 
 @collecting_seldom()
@@ -81,18 +84,21 @@ def _compile(
     model: Any, scheduler: Scheduler, shapes: Any, outputs: Any, entry: ModelEntry | None, progress: Progress
 ) -> Artifact:
     from treadle.driver.assembler import Assembler
+    from treadle.frontend.onnx.files import ModelFile
     from treadle.passes.pipeline import get_pipeline
 
     progress("importing", 0, 1)
-    mod = as_module(model, shapes, outputs)
-    digests = entry.digests(mod.attrs.get("source_files", ())) if entry else {}
-    path = entry.path if entry and entry.is_current and all(digests.values()) else None
+    file = ModelFile(model) if isinstance(model, str | os.PathLike) else None
+    mod = without_sources(as_module(file or model, shapes, outputs))
+    if file and entry:  # the file may have changed since the entry was looked for
+        entry = replace(entry, digest=file.digest)
+    path, digests = entry.path if entry else None, file.external_digests if file else {}
     progress("importing", 1, 1)
     progress("optimizing", 0, 1)
     mod = get_pipeline(scheduler.target, scheduler.precision)(mod)
     progress("optimizing", 1, 1)
     assembler = Assembler(mod, scheduler, progress)
-    return cache.store(path, lambda file: assembler.write(file, digests))
+    return cache.store(path, lambda output: assembler.write(output, digests))
 
 
 def as_module(model: Any, shapes: Any, outputs: Any) -> Module:
@@ -103,8 +109,7 @@ def as_module(model: Any, shapes: Any, outputs: Any) -> Module:
     from treadle.ir.stmt import PrimFunc
     from treadle.schedule.schedule import Schedule
 
-    if isinstance(model, str | os.PathLike) and holds_artifacts(model):
-        raise ModelError(f"{model} is compiled already; open it with load, or give the ONNX file that it came from")
+    _require_uncompiled(model)
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         raise ModelError("a PyTorch model is imported first: compile(from_torch(module, example_args))")
     if isinstance(model, Model | Schedule):
@@ -118,3 +123,8 @@ def as_module(model: Any, shapes: Any, outputs: Any) -> Module:
         raise InputError("shapes and outputs apply to ONNX models; give them to from_onnx, which makes the module")
     verify(mod)
     return mod
+
+
+def _require_uncompiled(model: Any) -> None:
+    if isinstance(model, str | os.PathLike) and holds_artifacts(model):
+        raise ModelError(f"{model} is compiled already; open it with load, or give the ONNX file that it came from")

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import os
 import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 from treadle.codegen.c.names import HEADERS
 from treadle.codegen.library.api import FUNCTIONS, emit_api, emit_header
 from treadle.codegen.library.calling import Variant
 from treadle.driver.manifest import launch_labels
+from treadle.driver.seals import Seal, require_own_binary, require_own_text
 from treadle.driver.toolchain import find_linker, run_tool
 from treadle.errors import InputError, TargetError
 from treadle.runtime.abi import symbol
 from treadle.runtime.artifact import Artifact
 from treadle.runtime.elf import with_prefix, write_data_object
-from treadle.runtime.files import as_path, chunks_of, reporting_failure, write_files
+from treadle.runtime.files import (
+    as_path,
+    chunks_of,
+    digest_of,
+    is_stream,
+    reporting_failure,
+    require_writable,
+    write_files,
+)
 from treadle.runtime.native import compile_object
 from treadle.runtime.pool import pool_ir
 from treadle.runtime.signature import Signature
@@ -32,15 +43,21 @@ _TAKEN_NAMES = {
     *("pthread", "timer", "thrd", "tss", "epoll", "memfd", "timerfd"),  # the C library has a function NAME_create
     *("stdint", "stddef", "stdbool", "time", "signal", "errno", "features", *(name[:-2] for name in HEADERS.values())),
 }
+_CURE = "move it away, or give the export another name or folder"
 
 
-def export_library(artifacts: Sequence[Artifact], path: str | os.PathLike, name: str | None) -> list[Path]:
+def export_library(
+    artifacts: Sequence[Artifact], path: str | os.PathLike, name: str | None, sources: Sequence[Path]
+) -> list[Path]:
     """The library has the code of every artifact that is for the same architecture as the first."""
     library = as_path(path)
     name = _choose_name(library, name)
-    header = library.parent / f"{name}.h"
+    header = _header_of(library, name)
     if header == library:
         raise InputError(f"the library cannot be {library}, which is its header; call it lib{name}.so")
+    for each in (library, header):
+        require_writable(each, sources)
+    require_own_text(header, _purpose(library), _CURE)
     targets = [Target(artifact.manifest["target"]) for artifact in artifacts]
     kind, architecture = targets[0].kind, targets[0].architecture
     if kind != "cpu":
@@ -50,15 +67,36 @@ def export_library(artifacts: Sequence[Artifact], path: str | os.PathLike, name:
     kept.sort(key=lambda pair: -len(pair[0].features))
 
     # Beside the library there is room for the weights, which the usual temporary folder may lack.
-    with reporting_failure(library), scratch_folder(library.parent.absolute()) as folder:
+    parent = Path(tempfile.gettempdir()) if is_stream(library) else library.resolve().parent
+    with reporting_failure(library), scratch_folder(parent) as folder:
         variants = [_write_variant(folder, f"v{number}.", *pair) for number, pair in enumerate(kept)]
         baseline = Target(isa="sse2" if architecture == "x86_64" else "neon")
         (folder / "api.o").write_bytes(compile_object(emit_api(name, variants, baseline), baseline))
         (folder / "pool.o").write_bytes(compile_object(pool_ir(baseline), baseline))
         _link(linker, folder, name, library.name, folder / "linked")
         with (folder / "linked").open("rb") as linked:
-            write_files({library: chunks_of(linked), header: [emit_header(name, variants[0].signature).encode()]})
+            seal = Seal(_purpose(library), (digest_of(chunks_of(linked)),))
+            text = seal.append_to(emit_header(name, variants[0].signature), ".h")
+            linked.seek(0)
+            write_files({library: chunks_of(linked), header: [text]}, executable=[library])
     return [library, header]
+
+
+def require_own_library(library: Path, name: str | None) -> None:
+    """For a path that the user did not give: a file that is there must be from the same export, and unchanged."""
+    header = _header_of(library, _choose_name(library, name))
+    require_own_text(header, _purpose(library), _CURE)
+    require_own_binary(library, [header], "move it away, or give the library's path")
+
+
+def _header_of(library: Path, name: str) -> Path:
+    """A library that goes to a stream has no folder, so its header goes to the current one."""
+    return Path("." if is_stream(library) else library.parent, f"{name}.h")
+
+
+def _purpose(library: Path) -> str:
+    """libnet.so and libnet.so.2 are versions of one library."""
+    return f"the library {quote(os.fsencode(library.name.partition('.so.')[0].removesuffix('.so')))}"
 
 
 def _choose_name(library: Path, name: str | None) -> str:

@@ -57,7 +57,7 @@ class Manifest(TypedDict):
     units: list[UnitRecord]
     kernels: list[KernelRecord]
     source_files: dict[str, str | None]
-    """The digests of the model's external weight files, by their paths from its folder."""
+    """The digests of the model's external weight files, by their paths from its folder. None if one was not read."""
     pool: dict[str, str]
     """The compiled thread pool, which spares a process that only loads models from starting LLVM."""
 

@@ -13,7 +13,7 @@ from treadle.driver.backends import backend_for
 from treadle.driver.manifest import launch_labels, precision_of
 from treadle.errors import InputError
 from treadle.runtime.artifact import Artifact, write_artifacts
-from treadle.runtime.files import as_path, writing
+from treadle.runtime.files import as_path
 from treadle.runtime.pool import adopt_pool
 from treadle.runtime.program import ALLOCATE, Call
 from treadle.runtime.signature import Signature
@@ -36,7 +36,10 @@ class Model:
     Each of `inputs` and `outputs` has a `name`, a `dtype` and a `shape`, in which a symbolic size is its name.
     """
 
-    def __init__(self, artifact: Artifact, threads: int, alternatives: Sequence[Artifact] = ()) -> None:
+    def __init__(
+        self, artifact: Artifact, threads: int, alternatives: Sequence[Artifact] = (), sources: Sequence[Path] = ()
+    ) -> None:
+        self._sources = tuple(sources)  # the files that it was made from, which it never writes over
         self._artifact, self._artifacts = artifact, (artifact, *alternatives)
         adopt_pool(artifact.manifest.get("pool"))
         self.target, self.threads = Target(artifact.manifest["target"]), threads
@@ -113,21 +116,23 @@ class Model:
         """
         from treadle.driver.replacement import replace_kernel
 
-        return Model(replace_kernel(self._contents, name, schedule, self.threads), self.threads)
+        return Model(replace_kernel(self._contents, name, schedule, self.threads), self.threads, sources=self._sources)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one file for `treadle.load`. It replaces an earlier one at once, even while that is in use."""
-        with writing(as_path(path), wait_for_reader=False) as file:
-            write_artifacts(file, self._artifacts)
+        from treadle.driver.saving import save
+
+        save(self, as_path(path))
 
     def export_library(self, path: str | os.PathLike, name: str | None = None) -> list[Path]:
         """Writes a shared library that needs only libc and libm, and `name`.h beside it. Returns both paths.
 
         Its functions start with `name`, which for libnet.so is "net" unless given. Making it needs a linker.
+        A header that is there already is replaced only if it is this library's, and unedited.
         """
         from treadle.driver.library import export_library
 
-        return export_library(self._artifacts, path, name)
+        return export_library(self._artifacts, path, name, self._sources)
 
     def export_c(
         self, directory: str | os.PathLike, name: str = "model", vectors: bool | None = None, openmp: bool | None = None
@@ -136,10 +141,11 @@ class Model:
 
         The C needs only libc and libm. `vectors` uses the vector types of GCC and Clang, and `openmp` runs parallel
         loops on threads. Both are off, unless the target has them.
+        Files that are there already are replaced only if they are from an export of the same `name`, and unedited.
         """
         from treadle.driver.c_export import export_c
 
-        return export_c(self._contents, directory, name, vectors, openmp)
+        return export_c(self._contents, directory, name, vectors, openmp, self._sources)
 
     def _prepare(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None) -> Call:
         _require_names("feeds", feeds, "input", self._input_names)

@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import IO
+from pathlib import Path
 
 from treadle import system
+from treadle.driver import cache
 from treadle.driver.model import Model
 from treadle.errors import ModelError, TargetError
-from treadle.runtime.artifact import Artifact, read_artifacts
+from treadle.runtime.artifact import Artifact, holds_artifacts, map_artifacts, write_artifacts
 from treadle.runtime.cores import choose_threads
-from treadle.runtime.files import as_path, open_to_read
+from treadle.runtime.files import as_path, open_to_read, require_writable, writing
 from treadle.target import Target, as_target
+
+_PICKLED = "the pickled model"
+
+
+def save(model: Model, path: Path, writer: bytes = b"") -> None:
+    """A model may be saved over the saved model that it was loaded from, but over none of its other sources."""
+    require_writable(path, [source for source in model._sources if not holds_artifacts(source)])
+    with writing(path, wait_for_reader=False) as file:
+        write_artifacts(file, model._artifacts, writer)
 
 
 def load(path: str | os.PathLike, threads: int | None = None, target: Target | str | None = None) -> Model:
     """Opens a file that `Model.save` wrote. It is native code, so trust it as you would a program.
 
+    Whatever happens to the file afterwards, the model stays as it is.
     Of the file's code, it takes the best that this CPU can run or, if `target` is given, that that CPU could.
     """
     wanted = as_target("cpu" if target is None else target)
@@ -25,7 +36,7 @@ def load(path: str | os.PathLike, threads: int | None = None, target: Target | s
     name, threads = os.fspath(as_path(path)), choose_threads(threads)
     try:
         with open_to_read(name) as file:
-            models = _read(file, name, threads)
+            models = _models(cache.load_copy(file, name), name, threads, [Path(name).resolve()])
     except OSError as error:
         raise ModelError(f"cannot read {name}: {error.strerror or error}") from None
     if wanted.kind not in ("cpu", kind := models[0].target.kind):
@@ -44,8 +55,7 @@ def from_bytes(data: bytes, threads: int) -> Model:
     """The reverse of pickling. The model keeps its code, unless it has come to a CPU that cannot run that."""
     with system.memory_file() as file:
         file.write(data)
-        file.seek(0)
-        models = _read(file, "the pickled model", threads)
+        models = _models(map_artifacts(file, _PICKLED), _PICKLED, threads, [])
     features, first = Target().features, models[0].target.features
     return best_of(models, first if first <= features else features)
 
@@ -55,15 +65,14 @@ def best_of(models: Sequence[Model], features: frozenset[str]) -> Model:
     usable = [model for model in models if model.target.features <= features]
     best = max(usable or models[:1], key=lambda model: len(model.target.features))
     others: list[Artifact] = [model._artifact for model in models if model is not best]
-    return Model(best._artifact, best.threads, others) if others else best
+    return Model(best._artifact, best.threads, others, best._sources) if others else best
 
 
-def _read(file: IO[bytes], name: str, threads: int) -> list[Model]:
-    artifacts = read_artifacts(file, name)
+def _models(artifacts: Sequence[Artifact], name: str, threads: int, sources: Sequence[Path]) -> list[Model]:
     try:
         for artifact in artifacts:
             _require_describable(artifact)
-        return [Model(artifact, threads) for artifact in artifacts]
+        return [Model(artifact, threads, sources=sources) for artifact in artifacts]
     except TargetError as error:
         raise TargetError(f"{name} is for a target that this Treadle does not know ({error}); upgrade it") from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -10,6 +10,7 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from treadle.errors import UnsupportedError
+from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.ordering import names_read, needed, producers_of
 from treadle.frontend.onnx.randomness import is_random
 from treadle.ir.names import NameSupply
@@ -50,7 +51,7 @@ class Reference:
     """
 
     def __init__(self, source: str | os.PathLike | ModelProto, engine: str | None = None) -> None:
-        model = source if isinstance(source, ModelProto) else onnx.load(source, format="protobuf")
+        model = ModelFile(source).whole()
         self._engines = [name for name in ([engine] if engine else _ENGINES) if find_spec(name)]
         if not self._engines:
             raise UnsupportedError(f"{engine} is not installed; install it with `pip install {engine}`")

@@ -83,7 +83,7 @@ def _describe(node: Any, exact: bool) -> Any:
     description = _Description(exact)
     if isinstance(node, Module):
         functions = {name: _describe(func, exact) for name, func in node.functions.items()}
-        return functions, description.attribute(node.attrs), description.parts
+        return functions, description.attribute(node.without_attr("source_model").attrs), description.parts
     return description.node(node), description.parts
 
 

@@ -21,7 +21,6 @@ from xxhash import xxh3_128
 from treadle import system
 from treadle.errors import ModelError
 from treadle.runtime.abi import ALIGNMENT
-from treadle.runtime.files import open_to_read
 
 FORMAT_VERSION = 1
 _MAGIC = b"TREADLE\0"
@@ -29,6 +28,7 @@ _MAGIC = b"TREADLE\0"
 _HEADER = struct.Struct("<8sQ16sQQ")  # magic, version, a checksum of all that follows, the index's offset and bytes
 _CHECKED_FROM = 32
 _PAGE = 4096
+_CURE = "copy it or compile it again"
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ class ArtifactWriter:
         return _contents(_seal(self._file, [entry]))[0]
 
 
-def write_artifacts(file: IO[bytes], artifacts: Sequence[Artifact]) -> None:
-    """Fills a new, empty file that is open for reading and writing."""
-    file.write(bytes(_PAGE))
+def write_artifacts(file: IO[bytes], artifacts: Sequence[Artifact], writer: bytes = b"") -> None:
+    """Fills a new, empty file that is open for reading and writing. `writer` names the command that saves it."""
+    file.write((bytes(_HEADER.size) + writer).ljust(_PAGE, b"\0"))
     weights = [[_append(file, segment.data, _PAGE) for segment in artifact.weights] for artifact in artifacts]
     entries = [
         {"manifest": artifact.manifest, "objects": [_append(file, code) for code in artifact.objects], "weights": spans}
@@ -74,46 +74,56 @@ def write_artifacts(file: IO[bytes], artifacts: Sequence[Artifact]) -> None:
     _seal(file, entries)
 
 
-def read_artifact(path: str | os.PathLike) -> Artifact:
-    """The first of a file's. Raises as `read_artifacts` does, and `OSError` for a file that it cannot open."""
-    with open_to_read(path) as file:
-        return read_artifacts(file, os.fspath(path))[0]
-
-
 def holds_artifacts(path: str | os.PathLike) -> bool:
     """Whether it starts as such a file does."""
-    with suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return file.read(len(_MAGIC)) == _MAGIC
-    return False
+    return _first_page(path).startswith(_MAGIC)
 
 
-def read_artifacts(file: IO[bytes], name: str) -> list[Artifact]:
-    """Raises `ModelError` for a file that is not whole, or of a later version."""
+def writer_of(path: str | os.PathLike) -> bytes | None:
+    """What `write_artifacts` was given. None for any other kind of file."""
+    page = _first_page(path)
+    return page[_HEADER.size :].rstrip(b"\0") if page.startswith(_MAGIC) else None
+
+
+def read_header(file: IO[bytes], name: str) -> bytes:
+    """Raises `ModelError` for a file of another kind, of the wrong size or of a later version."""
     if not file.seekable():
         raise ModelError(f"{name} is not an ordinary file, so it cannot be mapped; copy it to one")
+    file.seek(0)
     header = file.read(_HEADER.size)
     if not header or not _MAGIC.startswith(header[: len(_MAGIC)]):
         raise ModelError(f"{name} is not a saved Treadle model; an ONNX model is for compile, and save makes one")
-    cure = "copy it or compile it again"
     if len(header) < _HEADER.size:
-        raise ModelError(f"{name} is truncated: it has only {len(header)} bytes; {cure}")
-    _, version, checksum, index_offset, index_bytes = _HEADER.unpack(header)
+        raise ModelError(f"{name} is truncated: it has only {len(header)} bytes; {_CURE}")
+    _, version, _, index_offset, index_bytes = _HEADER.unpack(header)
     if version > FORMAT_VERSION:
         raise ModelError(
             f"{name} has format version {version}, which is newer than this Treadle's {FORMAT_VERSION}; "
             "upgrade Treadle, or compile the model again"
         )
     if (size := index_offset + index_bytes) != (found := file.seek(0, os.SEEK_END)):
-        raise ModelError(f"{name} is truncated or damaged: it has {found:,} bytes, not {size:,}; {cure}")
+        raise ModelError(f"{name} is truncated or damaged: it has {found:,} bytes, not {size:,}; {_CURE}")
+    return header
+
+
+def map_artifacts(file: IO[bytes], name: str) -> list[Artifact]:
+    """Only for a file that will never be written again. Raises `ModelError` if it is not whole."""
+    _, version, checksum, *_ = _HEADER.unpack(read_header(file, name))
     memory = system.map_file(file)
     if not version or checksum != _checksum(memory):
-        raise ModelError(f"{name} is damaged or has been altered: its checksum does not match; {cure}")
+        raise ModelError(f"{name} is damaged or has been altered: its checksum does not match; {_CURE}")
     try:
         return _contents(memory)
     except (LookupError, RecursionError, TypeError, ValueError) as error:
-        raise ModelError(f"{name} is damaged: its index cannot be read ({error!r:.200}); {cure}") from None
+        raise ModelError(f"{name} is damaged: its index cannot be read ({error!r:.200}); {_CURE}") from None
+
+
+def _first_page(path: str | os.PathLike) -> bytes:
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(_PAGE)
+    return b""
 
 
 def _append(file: IO[bytes], data: bytes | memoryview, alignment: int = 1) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -14,7 +14,7 @@ from xxhash import xxh3_128
 
 from treadle import system
 from treadle.errors import InputError
-from treadle.runtime.staging import BY_UMASK, PRIVATE, partial_file
+from treadle.runtime.staging import BY_UMASK, EXECUTABLE, PRIVATE, partial_file
 
 Parts = Iterable[bytes | memoryview]
 """The contents of a file, in pieces."""
@@ -104,32 +104,34 @@ def write_file(path: Path, *parts: bytes | memoryview) -> None:
     write_files({path: parts})
 
 
-def write_files(contents: Mapping[Path, Parts]) -> None:
+def write_files(contents: Mapping[Path, Parts], executable: Container[Path] = ()) -> None:
     """Replaces the files in order, but none until all are whole and on the disk."""
     with ExitStack() as stack:
         for path, parts in reversed(list(contents.items())):
-            file = stack.enter_context(writing(path))
+            file = stack.enter_context(writing(path, EXECUTABLE if path in executable else BY_UMASK))
             file.writelines(parts)
             _sync(file)
 
 
 @contextmanager
-def writing(path: Path, wait_for_reader: bool = True) -> Iterator[IO[bytes]]:
+def writing(path: Path, mode: int = BY_UMASK, wait_for_reader: bool = True) -> Iterator[IO[bytes]]:
     """A new, empty file, open for reading and writing, whose contents go to `path` if there is no exception.
 
     An ordinary file is replaced at once and keeps its permissions, and a symbolic link to it stays a link.
+    `mode` is that of a file that is new, less the umask.
     """
     require_writable(path)
     with reporting_failure(path):
         destination: AbstractContextManager[IO[bytes]]
-        destination = _sending(path, wait_for_reader) if is_stream(path) else _replacing(Path(os.path.realpath(path)))
+        destination = _sending(path, wait_for_reader) if is_stream(path) else _replacing(path, mode)
         with destination as file:
             yield file
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    with partial_file(path.parent, PRIVATE if path.exists() else BY_UMASK) as file:
+def _replacing(path: Path, mode: int) -> Iterator[IO[bytes]]:
+    path = Path(os.path.realpath(path))
+    with partial_file(path.parent, PRIVATE if path.exists() else mode) as file:
         yield file
         _sync(file)
         if path.exists():

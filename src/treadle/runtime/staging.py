@@ -13,7 +13,7 @@ from typing import IO
 
 from treadle import system
 
-PRIVATE, BY_UMASK = 0o600, 0o666
+PRIVATE, BY_UMASK, EXECUTABLE = 0o600, 0o666, 0o777
 _NAME = re.compile(r"\.treadle-[0-9a-f]{16}\.partial")
 
 

@@ -6,8 +6,10 @@ import ast
 import inspect
 import linecache
 import sys
+import tokenize
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import FrameType, FunctionType
@@ -137,9 +139,7 @@ def _captured(function: FunctionType, frame: FrameType) -> ChainMap[str, Any]:
 
 def _locate(function: FunctionType) -> tuple[Source, ast.FunctionDef, ast.ClassDef | None]:
     code = function.__code__
-    linecache.checkcache(code.co_filename)
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    source, definitions = _index(text, code.co_filename)
+    source, definitions = _index(_text_around(function), code.co_filename)
     node, enclosing = definitions.get(code.co_firstlineno, (None, None))
     if node is None or node.name != code.co_name:
         raise ScriptError(
@@ -147,6 +147,14 @@ def _locate(function: FunctionType) -> tuple[Source, ast.FunctionDef, ast.ClassD
             "define it in a file or a notebook, or pass its text to treadle.parse"
         )
     return source, node, enclosing
+
+
+def _text_around(function: FunctionType) -> str:
+    """A file is read afresh, since `linecache` sees an edit only by the size and the time. A notebook has no file."""
+    filename = function.__code__.co_filename
+    with suppress(OSError, SyntaxError, UnicodeError), tokenize.open(filename) as file:
+        return file.read()
+    return "".join(linecache.getlines(filename, function.__globals__))
 
 
 @lru_cache(maxsize=8)

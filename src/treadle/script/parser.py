@@ -35,6 +35,8 @@ def parse(text: str, constants: Mapping[str, Constant] | None = None) -> Any:
     """The `Module`, `PrimFunc` or `Graph` that `text` defines. `constants` resolves each `R.constant(key)`."""
     if not isinstance(text, str):
         raise ScriptError(f"parse takes the text of a script, not {type(text).__name__}")
+    # As Python reads a file. A carriage return on an empty line would also keep the text from being dedented.
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     source = Source(textwrap.dedent(text) if len(text) <= MAX_CHARACTERS else text, "<script>")
     return _TextParser(source, constants, is_stored=False).definition()
 

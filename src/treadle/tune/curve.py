@@ -1,5 +1,6 @@
 """Drawing how the tasks' time fell as the trials went by."""
 
+import io
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from treadle.database.records import Database
 from treadle.database.store import Status, Store
 from treadle.errors import InputError, require_extra
-from treadle.runtime.files import as_path, reporting_failure, require_writable
+from treadle.runtime.files import as_path, require_writable, write_file
 from treadle.tune.task import Task, distinct_tasks
 
 
@@ -18,7 +19,7 @@ def plot_curve(
 
     It is also saved to `path`, in the format that the suffix names.
     """
-    figure = new_figure(path)
+    figure = new_figure(path, database)
     points = _curve(Store(database, create=False), distinct_tasks(tasks))
     axes = figure.add_subplot(xlabel="trials", ylabel="time of the kernels, ms")
     axes.step(range(len(points)), [seconds * 1e3 for seconds in points], where="post", label="best so far")
@@ -26,19 +27,19 @@ def plot_curve(
     axes.set_title(f"{points[0] / points[-1] if points[-1] else 1:.2f} times as fast after {len(points) - 1} trials")
     axes.legend()
     if path is not None:
-        with reporting_failure(as_path(path)):
-            figure.savefig(path)
+        figure.savefig(picture := io.BytesIO(), format=as_path(path).suffix[1:])
+        write_file(as_path(path), picture.getvalue())
     return figure
 
 
-def new_figure(path: str | os.PathLike | None) -> Any:
+def new_figure(path: str | os.PathLike | None, database: Any) -> Any:
     """Refuses a path that the figure could not be saved to, so that a search can find that out before it starts."""
     figure = require_extra("matplotlib.figure", "tune", "plotting").Figure(figsize=(7, 4), layout="constrained")
     if path is not None:
         formats = figure.canvas.get_supported_filetypes()
         if as_path(path).suffix[1:].lower() not in formats:
             raise InputError(f"cannot save a plot as {path}: the name must end in one of .{', .'.join(formats)}")
-        require_writable(as_path(path))
+        require_writable(as_path(path), [as_path(database)] if isinstance(database, str | os.PathLike) else [])
     return figure
 
 

@@ -67,7 +67,7 @@ def tune_tasks(
     if strategy not in _STRATEGIES:
         raise InputError(f"there is no strategy {strategy!r}; the strategies are {', '.join(_STRATEGIES)}")
     if plot is not None:
-        new_figure(plot)
+        new_figure(plot, database)
     seconds = seconds or (math.inf if max_trials_global else _DEFAULT_SECONDS)
     tasks = distinct_tasks(tasks)
     database = database if isinstance(database, Database) else Database(database)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from treadle.driver.toolchain import find_compiler, run_tool
 from treadle.errors import TargetError
 from treadle.runtime.artifact import ArtifactWriter
 from treadle.runtime.cores import choose_threads
+from treadle.runtime.files import file_digest
 from treadle.target import Target
 from treadle.target.c import CTarget
 
@@ -59,6 +61,7 @@ class _Build:
         # Flags in CC come last, and so prevail. It may begin with several programs, as in "ccache gcc".
         first = next((n for n, word in enumerate(self._command) if word.startswith("-")), len(self._command))
         self._command[first:first] = flags
+        self._tool_digests = [file_digest(shutil.which(word) or word) for word in self._command]
         self._device_files: list[str] = []
         self._is_cached = target.device is None
         if target.device is not None:
@@ -87,7 +90,7 @@ class _Build:
         if not self._is_cached:
             return make()
         digests = [hashlib.sha256(source).hexdigest() for source in sources]
-        path = cache.entry_path(kind, digests, self._command, cache.file_state(Path(self._command[0])))
+        path = cache.entry_path(kind, digests, self._command, self._tool_digests)
         if artifact := cache.load(path):
             return artifact.objects[0]
         code = make()

@@ -16,7 +16,8 @@ def from_onnx(
     """The module whose "main" computes an ONNX model, given as a path or an `onnx.ModelProto`.
 
     `shapes` fixes the shapes of inputs by name; other sizes stay symbolic. `outputs` names the tensors to compute, in
-    place of the model's own outputs. The module's attribute "source_files" lists the external weight files it reads.
+    place of the model's own outputs. The module has its own copy of the weights. Its attribute "source_model" is the
+    path that it was read from, if any, and "source_files" lists the external weight files.
     """
     from treadle.frontend.onnx.conversion import convert
     from treadle.frontend.onnx.files import ModelFile
@@ -24,7 +25,9 @@ def from_onnx(
     if not isinstance(shapes, Mapping | None):
         raise InputError(f"shapes must map the names of inputs to their shapes, but is {shapes!r}")
     names = None if outputs is None else _names(outputs)
-    return convert(ModelFile(model), shapes or {}, names)
+    file = model if isinstance(model, ModelFile) else ModelFile(model)
+    mod = convert(file, shapes or {}, names)
+    return mod if file.path is None else mod.with_attr("source_model", str(file.path.absolute()))
 
 
 def _names(outputs: Any) -> list[str]:

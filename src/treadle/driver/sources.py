@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 def sources_of(model: Any, weight_locations: Iterable[str] = (), database: Any = None) -> list[Path]:
     """`model` is as `compile` takes it. If it is a path, its external weights lie at `weight_locations`."""
+    paths: list[Any]
     if isinstance(model, str | os.PathLike):
         paths = [model, *(Path(model).parent / location for location in weight_locations)]
     else:

@@ -16,7 +16,8 @@ from treadle.driver.toolchain import find_compiler, run_tool
 from treadle.errors import TargetError
 from treadle.runtime.artifact import ArtifactWriter
 from treadle.runtime.cores import choose_threads
-from treadle.runtime.files import file_digest
+from treadle.runtime.files import file_digest, reporting_failure
+from treadle.runtime.staging import scratch_folder
 from treadle.target import Target
 from treadle.target.c import CTarget
 
@@ -28,9 +29,10 @@ class SharedLibrary:
     """C files, compiled and linked with each other and with their device's sources."""
 
     def __init__(self, sources: Sequence[bytes], target: Target) -> None:
-        with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
-            path = Path(folder, "loaded.so")
-            path.write_bytes(_Build(target, Path(folder)).library(sources))
+        parent = Path(tempfile.gettempdir())
+        with reporting_failure(parent), scratch_folder(parent) as folder:
+            path = folder / "loaded.so"
+            path.write_bytes(_Build(target, folder).library(sources))
             try:
                 self._library = ctypes.CDLL(str(path), os.RTLD_NOW)
             except OSError as error:

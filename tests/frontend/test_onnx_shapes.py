@@ -197,3 +197,15 @@ def test_attention_over_a_cache_that_starts_empty():
     }"""
     model = written(text)
     assert_agrees(model, *(list(feeds_for(model, s=s, past=past).values()) for s, past in [(5, 0), (1, 5), (0, 0)]))
+
+
+@pytest.mark.parametrize("name", ["None", "-1", "?", "unk", "<unknown>", "*"])
+def test_a_placeholder_names_no_size(name):
+    proto = written("(float[a, b] x, float[c, 3] w) => (y) { y = MatMul(x, w) }")
+    for info in proto.graph.input:
+        for dim in info.type.tensor_type.shape.dim:
+            if dim.dim_param:
+                dim.dim_param = name
+    x, w = np.ones((2, 5), "float32"), np.ones((5, 3), "float32")
+    for shapes in (None, {"x": x.shape}):
+        np.testing.assert_array_equal(td.compile(td.from_onnx(proto, shapes))(x, w), x @ w)

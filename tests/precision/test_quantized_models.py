@@ -127,7 +127,8 @@ def test_a_convolution_of_symbolic_sizes_keeps_its_instruction():
 
 
 def runtime_node(op_type, *inputs, **attributes):
-    source, feeds = single(op_type, *inputs, **attributes)
+    source, feeds = single(op_type, *inputs)
+    source.graph.node[0].attribute.extend(onnx.helper.make_attribute(*each) for each in attributes.items())
     source.graph.node[0].domain = "com.microsoft"
     source.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     return source, feeds
@@ -152,6 +153,9 @@ PRODUCT = (integers("uint8", 4, 40), *step(0.1, 120), Fixed(integers("int8", 9, 
             {},
         ),
         ("QLinearSigmoid", (BYTES, *step(0.03, 128), *step(0.0041, 0)), {}),
+        ("QLinearSoftmax", (BYTES, *step(0.03, 128), *step(1 / 256, 0)), {"opset": 13}),
+        ("QLinearSoftmax", (SIGNED, *step(0.03, 5, "int8"), *step(1 / 256, -128, "int8")), {"opset": 13, "axis": 1}),
+        ("QLinearSoftmax", (BYTES, *step(0.03, 128), *step(1 / 256, 0)), {"opset": 11, "axis": -2}),
         ("QLinearLeakyRelu", (BYTES, *step(0.03, 128), *step(0.023, 60)), {"alpha": 0.3}),
         ("QLinearGlobalAveragePool", (BYTES, *step(0.03, 9), *step(0.023, 0)), {"channels_last": 0}),
         ("QLinearConcat", (*step(0.13, 90), BYTES, *step(0.1, 7), BYTES, *step(0.07, 200)), {"axis": 1}),

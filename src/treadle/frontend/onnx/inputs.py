@@ -1,6 +1,7 @@
 """The parameters of an imported graph: their declared shapes, with the sizes that the user has fixed."""
 
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,11 @@ from treadle.ir.expr import SizeVar, as_indices
 from treadle.ir.graph import TensorType, Value
 from treadle.ir.names import NameSupply
 from treadle.ops.slicing import BEYOND_ANY_SIZE
+
+_PLACEHOLDER = re.compile(
+    r"[\W_]*(-\d+|none|null|nil|nan|n/a|any|unk|unknown|undefined|unspecified|dyn|dynamic)?[\W_]*", re.IGNORECASE
+)
+"""What exporters write for a size that has no name, such as "?" or "<unknown>". Two of these need not be equal."""
 
 
 def _declared_shape(info: ValueInfoProto, names: NameSupply) -> list[int | str] | None:
@@ -25,7 +31,9 @@ def _declared_shape(info: ValueInfoProto, names: NameSupply) -> list[int | str] 
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             shape.append(dim.dim_value)
         else:
-            shape.append(dim.dim_param if dim.dim_param not in ("", "?") else names.fresh(f"{info.name}_dim{axis}"))
+            shape.append(
+                names.fresh(f"{info.name}_dim{axis}") if _PLACEHOLDER.fullmatch(dim.dim_param) else dim.dim_param
+            )
     return shape
 
 

@@ -13,6 +13,7 @@ _OPERATORS: dict[str, tuple[str, int | None, tuple[str, ...]]] = {
     "QLinearAdd": ("Add", 2, ()),
     "QLinearMul": ("Mul", 2, ()),
     "QLinearSigmoid": ("Sigmoid", 1, ()),
+    "QLinearSoftmax": ("Softmax", 1, ("axis", "opset")),
     "QLinearLeakyRelu": ("LeakyRelu", 1, ("alpha",)),
     "QLinearGlobalAveragePool": ("GlobalAveragePool", 1, ()),
     "QLinearConcat": ("Concat", None, ("axis",)),
@@ -44,10 +45,11 @@ def runtime_function(node: NodeProto) -> FunctionProto | None:
         for start in range(0, len(operands), 3)
     ]
     core = helper.make_node(op_type, [each.output[0] for each in nodes], ["real"])
-    core.attribute.extend(attributes)
+    core.attribute.extend(each for each in attributes if each.name != "opset")
     if op_type == "Gemm" and names[6]:
         nodes += _add_bias(core, names)
-    nodes.append(core)
+    is_by_rows = any(each.name == "opset" and each.i < 13 for each in attributes)
+    nodes += _softmax_of_rows(core) if is_by_rows else [core]
     if op_type == "Gemm" and not result[0]:
         return _function(node, inputs, nodes)
     nodes.append(helper.make_node("QuantizeLinear", ["real", *result], ["quantized"]))
@@ -62,6 +64,17 @@ def _add_bias(product: NodeProto, names: Sequence[str]) -> list[NodeProto]:
         helper.make_node("Mul", [names[1], names[4]], ["step"]),
         helper.make_node("Cast", [names[6]], ["steps"], to=TensorProto.FLOAT),
         helper.make_node("Mul", ["steps", "step"], ["bias"]),
+    ]
+
+
+def _softmax_of_rows(softmax: NodeProto) -> list[NodeProto]:
+    """Before opset 13, all the axes from `axis` on count as one."""
+    axis = next((each.i for each in softmax.attribute), -1)
+    return [
+        helper.make_node("Flatten", softmax.input, ["rows"], axis=axis),
+        helper.make_node("Softmax", ["rows"], ["weights"]),
+        helper.make_node("Shape", softmax.input, ["shape"]),
+        helper.make_node("Reshape", ["weights", "shape"], softmax.output, allowzero=1),
     ]
 
 

@@ -94,3 +94,14 @@ def test_a_builder_nests_them():
     with builder.function("main", [x]):
         builder.emit_func_output(R.flip(R.linear(x, R.const(W)), 1))
     np.testing.assert_allclose(td.compile(builder.get())(W), (W @ W.T)[:, ::-1], rtol=1e-5)
+
+
+def test_half_precision_does_not_overflow_inside_a_composite():
+    @R.function
+    def main(x: R.Tensor((1, 2, 1, 4), "float16")):
+        return R.std(x), R.nn.attention(x, x, x, causal_mask="TopLeft")
+
+    x = np.repeat(np.array([400, -400], "float16"), 4).reshape(1, 2, 1, 4)
+    deviation, attended = td.compile(main)(x)
+    assert deviation == 400
+    np.testing.assert_array_equal(attended, x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from treadle import dtype as dt
 from treadle.errors import ScriptError
 from treadle.ir.expr import ONE, product, static
 from treadle.ops.masking import Mask
@@ -85,14 +86,24 @@ def _repeat(data: Any, repeats: int, axis: int | None = None) -> Any:
     return apply_operator("reshape", copies, (*before, size * repeats, *after))
 
 
+def _wide_variance(x: Any, axis: Any, keepdims: bool) -> Any:
+    """Half precision would round the mean, and its squares soon overflow."""
+    x = x.astype("float32") if dt.is_half(x.dtype) else x
+    return apply_operator("mean", apply_operator("square", x - apply_operator("mean", x, axis, True)), axis, keepdims)
+
+
+def _rounded(result: Any, dtype: str) -> Any:
+    return result.astype(dtype) if dt.is_half(dtype) else result
+
+
 @_composite("variance")
 def _variance(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return apply_operator("mean", apply_operator("square", x - apply_operator("mean", x, axis, True)), axis, keepdims)
+    return _rounded(_wide_variance(x, axis, keepdims), x.dtype)
 
 
 @_composite("std")
 def _deviation(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return apply_operator("sqrt", _variance(x, axis, keepdims))
+    return _rounded(apply_operator("sqrt", _wide_variance(x, axis, keepdims)), x.dtype)
 
 
 @_composite("masked_fill")
@@ -162,14 +173,16 @@ def _attention(query: Any, key: Any, value: Any, bias: Any = None, scale: Any = 
     (_, rows, heads, features), (_, columns, shared, _) = query.shape, key.shape
     if int(heads) > int(shared):
         key, value = (_repeat(x, int(heads) // int(shared), 2) for x in (key, value))
-    scores = apply_operator("permute_dims", query, (0, 2, 1, 3)) @ apply_operator("permute_dims", key, (0, 2, 3, 1))
+    dtype, wide = query.dtype, dt.accumulator(query.dtype)
+    queries, values = (apply_operator("permute_dims", x, (0, 2, 1, 3)) for x in (query, value))
+    scores = apply_operator("matmul", queries, apply_operator("permute_dims", key, (0, 2, 3, 1)), wide)
     scores *= int(features) ** -0.5 if scale is None else float(scale)
     visible = None
     if causal_mask:
         first = 0 if causal_mask == "TopLeft" else columns - rows
         newest = apply_operator("arange", first, first + rows, 1, "int64")
         visible = apply_operator("arange", 0, columns, 1, "int64") <= apply_operator("expand_dims", newest, 1)
-    mask = Mask(apply_operator, query.dtype, visible, bias)
-    weights = apply_operator("nn.softmax", mask.on_scores(scores))
-    mixed = mask.on_values(lambda values: weights @ values, apply_operator("permute_dims", value, (0, 2, 1, 3)))
-    return apply_operator("permute_dims", mixed, (0, 2, 1, 3))
+    mask = Mask(apply_operator, wide, visible, None if bias is None else bias.astype(wide))
+    weights = _rounded(apply_operator("nn.softmax", mask.on_scores(scores)), dtype)
+    mixed = mask.on_values(lambda kept: apply_operator("matmul", weights, _rounded(kept, dtype), wide), values)
+    return apply_operator("permute_dims", _rounded(mixed, dtype), (0, 2, 1, 3))

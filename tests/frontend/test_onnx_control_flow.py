@@ -166,3 +166,38 @@ def test_functions_that_never_end_are_refused():
     doubling = [f"f{i} (a) => (b) {{ h = my.f{i + 1}(a) b = my.f{i + 1}(h) }}" for i in range(30)]
     with pytest.raises(td.UnsupportedError, match="the limit is 1000000"):
         td.from_onnx(with_functions("y = my.f0(x)", *doubling, "f30 (a) => (b) { b = Neg(a) }"))
+
+
+@pytest.mark.parametrize(
+    "invalid",
+    [
+        "r = Reshape(x, five)",
+        "r = MatMul(x, x)",
+        "r = Gather(five, one)",
+        "r = Gather(table, far)",
+        "r = Gather(table, many)",
+        "r = If(c) <then_branch = d () => (u) { u = MatMul(x, x) }, else_branch = e () => (v) { v = Det(x) }>",
+    ],
+)
+@pytest.mark.parametrize("valid", ["then", "else"])
+def test_a_branch_that_is_invalid_at_these_shapes_fails_only_when_taken(invalid, valid):
+    other = "else" if valid == "then" else "then"
+    text = f"""(bool c, float[4, 3] x) => (y) {{
+        y = If(c) <{valid}_branch = a () => (p) {{ p = Neg(x) }}, {other}_branch = b () => (r) {{ {invalid} }}>
+    }}"""
+    constants = {"five": [5], "one": 1, "table": np.ones((500, 3), "float32"), "far": [500], "many": np.arange(2000)}
+    model = td.compile(written(text, **constants))
+    np.testing.assert_array_equal(model(np.array(valid == "then"), X), -X)
+    with pytest.raises(td.InputError, match=r"Reshape|MatMul|Gather|Det"):
+        model(np.array(valid != "then"), X)
+
+
+@pytest.mark.parametrize(
+    "arms", [("p = MatMul(x, x)", "r = Det(x)"), ("p = Neg(x)", "r = Neg(x, x)"), ("p = Neg(x)", "r = Neg(nothing)")]
+)
+def test_a_malformed_branch_or_two_invalid_ones_are_refused_at_import(arms):
+    text = f"""(bool c, float[4, 3] x) => (y) {{
+        y = If(c) <then_branch = a () => (p) {{ {arms[0]} }}, else_branch = b () => (r) {{ {arms[1]} }}>
+    }}"""
+    with pytest.raises(td.ModelError):
+        td.from_onnx(written(text))

@@ -7,7 +7,7 @@ from treadle import dtype as dt
 from treadle import te
 from treadle.arith.analyzer import equal
 from treadle.errors import ScriptError
-from treadle.ir.expr import ONE, Expr, maximum, minimum, select
+from treadle.ir.expr import ONE, Expr, call, maximum, minimum, select
 from treadle.ir.graph import OpKind
 from treadle.ops.accumulation import widened
 from treadle.ops.axes import position, stage
@@ -54,7 +54,7 @@ def prelu(data: Tensor, alpha: Tensor, axis: int = 1, name: str = "T_prelu") -> 
 
 @operator("nn.elu", OpKind.ELEMENTWISE)
 def elu(data: Tensor, alpha: float = 1.0, name: str = "T_elu") -> Tensor:
-    return _activation("elu", data, lambda x: select(x < 0, (te.exp(x) - 1) * alpha, x), name)
+    return _activation("elu", data, lambda x: select(x < 0, call("expm1", x) * alpha, x), name)
 
 
 @operator("sigmoid", OpKind.ELEMENTWISE)

@@ -48,6 +48,8 @@ def fold(_: Rewriter, call: OpCall, results: tuple[Value, ...]) -> Replacement:
         return None
     calls = 1 + sum(arg.calls for arg in call.args if isinstance(arg, Deferred))
     if made > SMALL and calls <= MAX_CALLS:
+        if call.op.kind in (OpKind.GATHER, OpKind.OPAQUE):  # an index out of range must not wait for the fetch
+            _evaluate(call, results[0].name)
         return tuple(Deferred(result, call, position, calls) for position, result in enumerate(results))
     arrays = _evaluate(call, results[0].name)
     return tuple(Constant.of(array, result.name) for array, result in zip(arrays, results))

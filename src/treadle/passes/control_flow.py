@@ -4,6 +4,7 @@ from collections.abc import Callable, Set
 from dataclasses import replace
 from functools import partial
 
+from treadle.errors import InputError
 from treadle.ir.closures import branch, loop, map_regions, open_regions
 from treadle.ir.dead_code import eliminate_dead_code
 from treadle.ir.graph import Binding, Graph, IfCall, RegionCall, Value
@@ -19,7 +20,15 @@ def transform_with_regions(transform: Callable[[Graph], Graph], graph: Graph) ->
         bindings.append(_closed_again(binding, needed))
         needed.update(bindings[-1].call.args)
     graph = eliminate_dead_code(replace(graph, bindings=tuple(reversed(bindings))))
-    return map_regions(graph, partial(transform_with_regions, transform))
+    return map_regions(graph, partial(_transform_region, transform))
+
+
+def _transform_region(transform: Callable[[Graph], Graph], region: Graph) -> Graph:
+    """A region may never run. So one whose constants cannot be computed stays as it is, and fails if it does."""
+    try:
+        return transform_with_regions(transform, region)
+    except InputError:
+        return region
 
 
 def _closed_again(binding: Binding, needed: Set[Value]) -> Binding:

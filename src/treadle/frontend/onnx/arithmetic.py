@@ -18,7 +18,7 @@ _DIRECT = {op_type: op_type.lower() for op_type in _SAME_NAME.split()} | {
     "GreaterOrEqual": "greater_equal", "LessOrEqual": "less_equal",
     "And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Not": "logical_not",
     "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor", "BitwiseNot": "bitwise_not",
-    "Relu": "nn.relu", "HardSwish": "nn.hardswish", "Softplus": "nn.softplus", "Softsign": "nn.softsign",
+    "Relu": "nn.relu", "HardSwish": "nn.hardswish", "Softsign": "nn.softsign",
 }  # fmt: skip
 _WITH_ATTRIBUTES = {"LeakyRelu": ("alpha",), "Elu": ("alpha",), "HardSigmoid": ("alpha", "beta")}
 _VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
@@ -42,9 +42,8 @@ def _variadic(node: Node) -> Value:
 
 @converts("Mean")
 def _mean(node: Node) -> Value:
-    dtype = node.input().dtype
-    total = reduce(partial(node.emit, "add"), [node.graph.cast(x, dt.accumulator(dtype)) for x in node.inputs])
-    return node.graph.cast(node.emit("divide", total, scalar(len(node.inputs), total.dtype)), dtype)
+    total = reduce(partial(node.emit, "add"), node.inputs)
+    return node.emit("divide", total, scalar(len(node.inputs), total.dtype))
 
 
 @converts("Reciprocal")
@@ -62,11 +61,19 @@ def _bit_shift(node: Node) -> Value:
     return node.emit(f"{node.choice('direction', ('LEFT', 'RIGHT')).lower()}_shift", *node.inputs)
 
 
+def _radicand(node: Node, x: Value) -> Value:
+    """Unlike a square root, a power of one half ignores the sign of a zero or an infinity."""
+    is_exempt = node.emit("logical_or", node.emit("isinf", x), node.emit("equal", x, scalar(0, x.dtype)))
+    return node.emit("where", is_exempt, node.emit("abs", x), x)
+
+
 @converts("Pow")
 def _pow(node: Node) -> Value:
     graph, (x, y) = node.graph, node.inputs
-    if is_scalar_constant(y) and len(y.shape) <= len(x.shape) and (result := simple_power(graph, x, node.number(1))):
-        return result
+    if is_scalar_constant(y) and len(y.shape) <= len(x.shape):
+        is_root = abs(exponent := node.number(1)) == 0.5 and x.dtype in dt.FLOATS
+        if result := simple_power(graph, _radicand(node, x) if is_root else x, exponent):
+            return result
     are_integers = x.dtype in dt.INTEGERS and y.dtype in dt.INTEGERS
     dtype = x.dtype if x.dtype == y.dtype else "int64" if are_integers else "float64"
     return graph.cast(general_power(graph, graph.cast(x, dtype), graph.cast(y, dtype)), x.dtype)
@@ -142,6 +149,34 @@ def _swish(node: Node) -> Value:
     return node.emit("multiply", x, node.emit("sigmoid", node.emit("multiply", x, scalar(alpha, x.dtype))))
 
 
+@converts("Softplus")
+def _softplus(node: Node) -> Value:
+    """Beyond the threshold, the result rounds to the input."""
+    return node.emit("nn.softplus", node.input(), threshold=40.0 if node.input().dtype == "float64" else 20.0)
+
+
 @converts("Mish")
 def _mish(node: Node) -> Value:
-    return node.emit("multiply", node.input(), node.emit("tanh", node.emit("nn.softplus", node.input())))
+    return node.emit("multiply", node.input(), node.emit("tanh", _softplus(node)))
+
+
+@converts("Celu")
+def _celu(node: Node) -> Value:
+    x, alpha = node.input(), scalar(node.attribute("alpha"), node.input().dtype)
+    below = node.emit("multiply", node.emit("expm1", node.emit("divide", x, alpha)), alpha)
+    return node.emit("where", node.emit("less", x, scalar(0, x.dtype)), below, x)
+
+
+@converts("Shrink")
+def _shrink(node: Node) -> Value:
+    """The attributes are floats whatever the input is. An integer result is rounded toward zero."""
+    emit, cast, x = node.emit, node.graph.cast, node.input()
+    real = cast(x, dt.accumulator(x.dtype) if x.dtype in dt.FLOATS else "float64")
+    limit, bias = node.attribute("lambd"), node.attribute("bias")
+    is_low, is_high = emit("less", real, scalar(-limit, real.dtype)), emit("greater", real, scalar(limit, real.dtype))
+    step = emit("where", is_low, scalar(bias, real.dtype), scalar(-bias, real.dtype))
+    moved = emit("add", real, step)
+    if x.dtype not in dt.FLOATS:  # float64 does not hold every int64, so the sum is of integers
+        whole = emit("where", emit("less", moved, scalar(0, real.dtype)), emit("ceil", step), emit("floor", step))
+        moved = emit("add", x, cast(cast(whole, "int64"), x.dtype))
+    return emit("where", emit("logical_or", is_low, is_high), cast(moved, x.dtype), scalar(0, x.dtype))

@@ -1,16 +1,16 @@
 """Converters of `If`, `Loop` and `Scan`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from treadle.errors import ModelError, UnsupportedError
+from treadle.errors import InputError, ModelError, UnsupportedError
 from treadle.frontend.emitting.branching import Arm, choose
 from treadle.frontend.emitting.containers import Listed
 from treadle.frontend.emitting.data import is_from_data
-from treadle.frontend.emitting.emitter import Emitter, NotConstant
+from treadle.frontend.emitting.emitter import Emitter, NotConstant, as_text
 from treadle.frontend.emitting.looping import Iteration, iterate, repeat
 from treadle.frontend.emitting.movement import flipped
-from treadle.frontend.onnx.node import Node, converts
+from treadle.frontend.onnx.node import InvalidOperands, Node, converts
 from treadle.interpreter.scalars import size_of
 from treadle.ir.expr import TRUE, Const, Expr
 from treadle.ir.graph import Value
@@ -41,14 +41,22 @@ def _if(node: Node) -> Sequence[Value]:
     def only(taken: bool) -> list[Value]:
         return _run(node, _ARMS[not taken], graph, (), count)
 
-    def arms() -> list[Arm]:
-        return [(region := graph.region(), _run(node, name, region, (), count)[:count]) for name in _ARMS]
+    def arm(name: str) -> Arm:
+        return (region := graph.region()), _run(node, name, region, (), count)[:count]
 
     if isinstance(condition, Const):
         return only(condition.value)
-    (_, then), (_, otherwise) = converted = arms()
+    converted: list[Arm] = []
+    try:
+        converted.extend(map(arm, _ARMS))
+    except (InvalidOperands, InputError) as error:
+        taken = bool(converted)  # whether it is the else_branch that has failed
+        message = f"the call takes its {_ARMS[taken]}, which is invalid at these shapes: {as_text(error)}"
+        graph.require(condition if taken else ~condition, message)
+        return only(taken)
+    (_, then), (_, otherwise) = converted
     if list(map(_form, then)) == list(map(_form, otherwise)):
-        tensors = iter(choose(graph, condition, _flattened(converted), lambda: _flattened(arms())))
+        tensors = iter(choose(graph, condition, _flattened(converted), lambda: _flattened(map(arm, _ARMS))))
         return [
             Listed([next(tensors) for _ in x.items], x.dtype) if isinstance(x, Listed) else next(tensors) for x in then
         ]
@@ -69,7 +77,7 @@ def _form(value: Value) -> object:
     return list(map(_form, value.items)) if isinstance(value, Listed) else (value.dtype, len(value.shape))
 
 
-def _flattened(arms: Sequence[Arm]) -> list[Arm]:
+def _flattened(arms: Iterable[Arm]) -> list[Arm]:
     return [
         (region, [item for x in values for item in (x.items if isinstance(x, Listed) else [x])])
         for region, values in arms

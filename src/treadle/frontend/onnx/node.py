@@ -27,6 +27,9 @@ Converter = TypeVar("Converter", bound="Callable[[Node], Value | Sequence[Value]
 CONVERTERS: dict[str, Callable[[Node], Value | Sequence[Value]]] = {}
 """For each operator of the default domain, the function that gives the results of a node."""
 
+_EARLIEST_OPSETS = {"LayerNormalization": 17}
+"""ONNX Runtime's optimiser writes these into older models too, with the meaning that ONNX gave them later."""
+
 _FLAGS = frozenset(
     """align_corners allowzero antialias ceil_mode center_point_box count_include_pad detect_negative detect_positive
     exclude_outside exclusive fmod input_forget interleaved inverse is_causal keepdims largest layout new_axis
@@ -34,6 +37,10 @@ _FLAGS = frozenset(
     upper""".split()  # noqa: SIM905
 )
 """Attributes that ONNX defines only for 0 and 1. Runtimes disagree about any other number."""
+
+
+class InvalidOperands(ModelError):
+    """A node is well formed, but cannot work on the tensors that it is given. That matters only if it runs."""
 
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:
@@ -57,6 +64,7 @@ class _Schema:
 
 @cache
 def _schema(op_type: str, opset: int) -> _Schema:
+    opset = max(opset, _EARLIEST_OPSETS.get(op_type, opset))
     try:
         schema = onnx.defs.get_schema(op_type, opset)
     except onnx.defs.SchemaError:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.emitting.folding import scalar
 from treadle.frontend.onnx.node import Node, converts
+from treadle.frontend.onnx.reductions import for_squares
 from treadle.frontend.onnx.windows import auto_pad, given_window, spatial_rank, window_attributes
 from treadle.ir.expr import ONE, product
 from treadle.ir.graph import Value
@@ -68,7 +68,7 @@ def _norm(node: Node, add_up: Callable[[Value], Value]) -> Value:
     order, dtype = node.attribute("p"), node.input().dtype
     if order < 1:
         raise ModelError(f"p must be at least 1, not {order}")
-    x = node.emit("abs", node.graph.cast(node.input(), dt.accumulator(dtype)))
+    x = node.emit("abs", for_squares(node))
     if order <= 2:
         norm = add_up(x) if order == 1 else node.emit("sqrt", add_up(node.emit("square", x)))
     else:

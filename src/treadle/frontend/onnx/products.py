@@ -23,15 +23,20 @@ def _gemm(node: Node) -> Value:
     def oriented(x: Value, flag: str) -> Value:
         return transposed(node.graph, x) if node.attribute(flag) else x
 
-    def times(x: Value, factor: float) -> Value:
-        if factor == 1:
-            return x
-        wide = x if x.dtype in dt.FLOATS else node.graph.cast(x, "float64")
-        return node.graph.cast(node.emit("multiply", wide, scalar(factor, wide.dtype)), x.dtype)
+    dtype, alpha, beta = a.dtype, node.attribute("alpha"), node.attribute("beta")
+    bias = node.optional(2) if beta != 0 else None
+    factors = {alpha, 1.0 if bias is None else beta}
+    summed = wide = dt.accumulator(dtype) if dtype in dt.FLOATS and factors != {1} else dtype
+    if dtype not in dt.FLOATS and not all(factor.is_integer() for factor in factors):
+        wide = "float64"
 
-    result = times(matrix_product(node.graph, oriented(a, "transA"), oriented(b, "transB")), node.attribute("alpha"))
-    bias, beta = node.optional(2), node.attribute("beta")
-    return result if bias is None or beta == 0 else node.emit("add", result, times(bias, beta))
+    def times(x: Value, factor: float) -> Value:
+        x = node.graph.cast(x, wide)
+        return x if factor == 1 else node.emit("multiply", x, scalar(factor, wide))
+
+    a, b = oriented(a, "transA"), oriented(b, "transB")
+    result = times(matrix_product(node.graph, a, b, None if summed == dtype else summed), alpha)
+    return node.graph.cast(result if bias is None else node.emit("add", result, times(bias, beta)), dtype)
 
 
 @converts("Einsum")

@@ -33,6 +33,11 @@ def _in_floats(node: Node) -> Value:
     return node.graph.cast(node.input(), dt.accumulator(dtype) if dtype in dt.FLOATS else "float64")
 
 
+def for_squares(node: Node) -> Value:
+    """The input in a type in which its squares neither overflow nor vanish, if there is one."""
+    return node.graph.cast(node.input(), "float32" if node.input().dtype == "float16" else "float64")
+
+
 @converts(*_PLAIN)
 def _reduce(node: Node) -> Value:
     axes, keepdims = _reduced_axes(node), bool(node.attribute("keepdims"))
@@ -42,7 +47,7 @@ def _reduce(node: Node) -> Value:
 @converts(*_AROUND_A_SUM)
 def _reduce_around_a_sum(node: Node) -> Value:
     (before, after), dtype = _AROUND_A_SUM[node.op_type], node.input().dtype
-    x = _in_floats(node) if after or dtype in dt.FLOATS else node.input()
+    x = for_squares(node) if after else _in_floats(node) if dtype in dt.FLOATS else node.input()
     x = node.emit(before, x) if before else x
     total = node.emit("sum", x, axis=_reduced_axes(node), keepdims=bool(node.attribute("keepdims")))
     return node.graph.cast(node.emit(after, total) if after else total, dtype)
@@ -174,9 +179,20 @@ def _group_normalization(node: Node) -> Value:
     return node.emit("nn.group_norm", x, *parameters, num_groups=groups, channel_axis=1, axes=axes, epsilon=epsilon)
 
 
+@converts("MeanVarianceNormalization")
+def _mean_variance_normalization(node: Node) -> Value:
+    emit, x = node.emit, for_squares(node)
+    axes = sorted(positions(node.attribute("axes") or None, len(x.shape)))
+    for _ in range(2):  # the second takes out the rounding of the first mean, which a deviation of 0 would magnify
+        x = emit("subtract", x, emit("mean", x, axis=axes, keepdims=True))
+    deviation = emit("sqrt", emit("mean", emit("square", x), axis=axes, keepdims=True))
+    divisor = emit("add", deviation, scalar(node.attribute("epsilon", 1e-9), x.dtype))
+    return node.graph.cast(emit("divide", x, divisor), node.input().dtype)
+
+
 @converts("LpNormalization")
 def _lp_normalization(node: Node) -> Value:
-    x, order = _in_floats(node), node.choice("p", (2, 1))
+    x, order = for_squares(node), node.choice("p", (2, 1))
     terms = node.emit("abs" if order == 1 else "square", x)
     norm = node.emit("sum", terms, axis=[node.attribute("axis")], keepdims=True)
     norm = norm if order == 1 else node.emit("sqrt", norm)

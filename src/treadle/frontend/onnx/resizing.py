@@ -1,6 +1,6 @@
 """Converters of operators that resize and sample images."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from treadle import dtype as dt
@@ -9,7 +9,7 @@ from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.emitting.emitter import Emitter
 from treadle.frontend.emitting.folding import scalar
 from treadle.frontend.onnx.node import Node, converts
-from treadle.ir.expr import Expr, as_index, select, static
+from treadle.ir.expr import ONE, Expr, as_index, as_indices, maximum, select, static
 from treadle.ir.graph import Constant, Value
 from treadle.ops.axes import positions, with_item
 from treadle.ops.resizing import COORDINATE_MODES, as_ratio
@@ -165,6 +165,29 @@ def _resize(node: Node) -> Value:
         return _resized(node, x, targets, **options)
     options |= {"coordinate_transformation_mode": "align_corners", "extrapolation_value": outside}
     return _resized(node, x, targets, node.graph.reshape(node.input(1), [2 * len(axes)]), **options)
+
+
+@converts("AffineGrid")
+def _affine_grid(node: Node) -> Value:
+    graph, emit, sizes, aligned = node.graph, node.emit, node.sizes(1), node.attribute("align_corners")
+    if len(sizes) not in (4, 5):
+        raise ModelError(f"its size must have 4 or 5 elements, not {len(sizes)}")
+    batch, _, *image = sizes
+    rank, dtype = len(image), node.input().dtype
+    theta = graph.shaped(node.input(), as_indices((batch, rank, rank + 1)))
+
+    def column(number: int) -> Value:
+        return graph.respell(graph.cut(theta, 2, number, number + 1), (batch, *[ONE] * rank, rank))
+
+    def coordinates(axis: int) -> Value:
+        """From -1 to 1. A lone pixel with aligned corners is at -1, as in ONNX's reference."""
+        span = maximum(image[axis] - 1, 1) if aligned else image[axis]
+        odd = emit("subtract", emit("arange", 0, image[axis] * 2, 2), graph.scalar(span if aligned else span - 1))
+        points = emit("divide", graph.cast(odd, dtype), graph.cast(graph.scalar(span), dtype))
+        return graph.respell(points, with_item([ONE] * (rank + 1), axis, image[axis]))
+
+    terms = [emit("multiply", column(rank - 1 - axis), coordinates(axis)) for axis in range(rank)]
+    return reduce(partial(emit, "add"), terms, column(rank))
 
 
 @converts("GridSample")

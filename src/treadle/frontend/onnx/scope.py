@@ -9,15 +9,22 @@ from dataclasses import dataclass, field, replace
 
 from onnx import FunctionProto, GraphProto, NodeProto
 
+from treadle import dtype as dt
 from treadle.errors import ModelError, ScriptError, TreadleError, UnsupportedError
 from treadle.frontend.emitting.emitter import Emitter
 from treadle.frontend.onnx.custom import definition_of
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.functions import default_opset, instantiated, standard_body
 from treadle.frontend.onnx.kernels import call_definition
-from treadle.frontend.onnx.node import CONVERTERS, Node
+from treadle.frontend.onnx.node import CONVERTERS, InvalidOperands, Node
 from treadle.frontend.onnx.ordering import label, names_read, needed, producers_of
 from treadle.ir.graph import TensorType, Value
+
+_WIDENED = frozenset(
+    """AffineGrid Celu Mean Mish NegativeLogLikelihoodLoss Pow Selu SoftmaxCrossEntropyLoss Sum SwiGLU Swish
+    ThresholdedRelu""".split()  # noqa: SIM905
+)
+"""These take several steps, or have float attributes. Half precision would round each, and might overflow."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class Scope:
             try:
                 results = self._results(proto, used)
             except TreadleError as error:
-                error = ModelError(*error.args) if isinstance(error, ScriptError) else error
+                error = InvalidOperands(*error.args) if isinstance(error, ScriptError) else error
                 error.args = (f"node {label(proto)!r} ({proto.op_type}): {error}",)
                 raise error from None
             for name, value in results.items():
@@ -82,11 +89,23 @@ class Scope:
             return _by_name(proto, call_definition(definition, proto, inputs, self.graph, self.model), used)
         if function := self.model.function(proto):
             return self._call(function, proto, inputs, used, self.alias)
+        dtype = inputs[0].dtype if proto.op_type in _WIDENED and inputs and inputs[0] else None
+        if dtype is None or not dt.is_half(dtype):
+            return self._standard(proto, inputs, used)
+        wide = [self.graph.cast(x, "float32") if x and x.dtype == dtype else x for x in inputs]
+        return {name: self.graph.cast(x, dtype) for name, x in self._standard(proto, wide, used).items()}
+
+    def _standard(self, proto: NodeProto, inputs: Sequence[Value | None], used: Collection[str]) -> Mapping[str, Value]:
         node = Node(proto, inputs, self)
         if proto.op_type not in CONVERTERS:
             body = standard_body(proto, node.opset, inputs)
             return self._call(body, proto, inputs, used, self.graph.builder.sources[0])
-        result = CONVERTERS[proto.op_type](node)
+        try:
+            result = CONVERTERS[proto.op_type](node)
+        except ModelError as error:
+            if any(each.HasField("g") or each.HasField("t") for each in proto.attribute):
+                raise  # the fault may lie in the graph or the tensor that it holds
+            raise InvalidOperands(*error.args) from None
         node.require_all_read()
         return _by_name(proto, [result] if isinstance(result, Value) else result, used)
 

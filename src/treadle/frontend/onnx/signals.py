@@ -1,4 +1,6 @@
-"""Converters of Fourier transforms and filter banks."""
+"""Converters of Fourier transforms, their windows, and filter banks."""
+
+import math
 
 from treadle.errors import ModelError
 from treadle.frontend.emitting.folding import scalar
@@ -7,6 +9,9 @@ from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import ONE
 from treadle.ir.graph import Value
 from treadle.ops.axes import position
+
+_COSINE_SUMS = {"HannWindow": (0.5, 0.5), "HammingWindow": (25 / 46, 21 / 46), "BlackmanWindow": (0.42, 0.5, 0.08)}
+"""The weight of each harmonic. Their signs alternate."""
 
 
 @converts("DFT")
@@ -32,6 +37,19 @@ def _stft(node: Node) -> Value:
     if window is not None:
         frames = node.emit("multiply", frames, node.graph.reshape(window, (length, ONE)))
     return node.emit("signal.dft", frames, onesided=bool(node.attribute("onesided")))
+
+
+@converts(*_COSINE_SUMS)
+def _window(node: Node) -> Value:
+    emit, length = node.emit, node.size(0)
+    first, second, *others = _COSINE_SUMS[node.op_type]
+    period = node.graph.cast(node.graph.scalar(length if node.attribute("periodic") else length - 1), "float64")
+    turns = emit("divide", emit("arange", length, dtype="float64"), period)
+    total: Value = scalar(node.attribute("alpha", first), "float64")
+    for harmonic, weight in enumerate((node.attribute("beta", second), *others), 1):
+        wave = emit("cos", emit("multiply", turns, scalar(math.tau * harmonic, "float64")))
+        total = emit("add", total, emit("multiply", wave, scalar(weight * (-1) ** harmonic, "float64")))
+    return node.graph.cast(total, dtype_of(node.attribute("output_datatype"), "its result"))
 
 
 @converts("MelWeightMatrix")

@@ -15,7 +15,7 @@ from treadle.ir.names import NameSupply
 from treadle.ops.slicing import BEYOND_ANY_SIZE
 
 _PLACEHOLDER = re.compile(
-    r"[\W_]*(-\d+|none|null|nil|nan|n/a|any|unk|unknown|undefined|unspecified|dyn|dynamic)?[\W_]*", re.IGNORECASE
+    r"\W{0,3}(-\d+|_|none|null|nil|nan|n/a|any|unk|unknown|undefined|unspecified|dyn|dynamic)?\W{0,3}", re.IGNORECASE
 )
 """What exporters write for a size that has no name, such as "?" or "<unknown>". Two of these need not be equal."""
 

@@ -17,7 +17,7 @@ def test_a_loop_that_is_summed_over_cannot_run_at_once(primitive):
     lines = refused(sch, 'block "C" sums over it', primitive, k).splitlines()
     assert "k" in lines[next(n for n, line in enumerate(lines) if "^" in line) - 1]
     assert "in parallel: i, j." in lines[-1] and "rfactor(k)" in lines[-1]
-    refused(sch, "rfactor", primitive, sch.fuse(j, k))
+    refused(sch, "sums over it", primitive, sch.fuse(j, k))
 
 
 def test_a_recurrence_cannot_run_in_parallel():

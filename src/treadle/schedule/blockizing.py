@@ -54,11 +54,11 @@ def _require_one_block(loop: For) -> tuple[list[For], Block]:
     loops = perfect_nest(loop)
     if len(loops[-1].body) != 1 or not isinstance(block := loops[-1].body[0], Block):
         reason = f"loop {loop.var.name} must be a perfect nest around one block"
-        raise Refusal(reason, loops[-1], "Choose a loop further in, or give blockize a list of blocks.")
+        raise Refusal(reason, loops[-1])
     header = [block.predicate, *(part for axis in block.axes for part in (axis.value, axis.start, axis.extent))]
     if not all(expr.pure for expr in (*header, *(part for each in loops for part in (each.start, each.extent)))):
         reason = f'which instances of block "{block.name}" run depends on data'
-        raise Refusal(reason, block, "Give blockize a list of blocks instead.")
+        raise Refusal(reason, block)
     varying = {*(axis.var for axis in block.axes), *(each.var for each in loops)}
     if any((axis.start.vars | axis.extent.vars) & varying for axis in block.axes):
         reason = f'the domain of block "{block.name}" is not rectangular'

@@ -39,7 +39,7 @@ def cache_read(
     if not reads:
         raise Refusal(f"none of the consumer blocks reads {buffer.name}", block, "Name one that does.")
     if write := _write_during_use(func, found, consumers, buffer):
-        advice = "Name the blocks that can share one copy in consumer_blocks, or use cache_write."
+        advice = "Name the blocks that can share one copy in consumer_blocks."
         raise Refusal(f"{write.author} changes {buffer.name} while the copy is in use", write.site.path[-1], advice)
     depth = _read_depth(func, found, reads)
     first, cache = reads[0].site.path[depth], _cache_for(func, buffer, storage)
@@ -64,7 +64,7 @@ def cache_write(
 def cache_inplace(func: PrimFunc, block: Block, index: int, storage: str) -> tuple[PrimFunc, Block, Block]:
     buffer = nth_buffer(block, index, write=False)
     if not footprint(block).writes(buffer):
-        raise Refusal(f'block "{block.name}" reads {buffer.name}, but does not write it', block, "Use cache_read.")
+        raise Refusal(f'block "{block.name}" reads {buffer.name}, but does not write it', block)
     result, cache, (write_back, fill) = _with_write_back(func, block, buffer, storage, always_fill=True)
     return with_declarations(func, result, buffer, cache), fill, write_back
 

@@ -57,7 +57,7 @@ class Stretch:
                 continue
             if write.position > read.position:
                 reason = f"{write.author} writes {read.buffer.name} after {read.author} reads it"
-                raise Refusal(reason, write.site.path[-1], "Choose a loop that comes after every write of its inputs.")
+                raise Refusal(reason, write.site.path[-1])
             self.require_recomputed(read)
 
     def _is_over_by(self, write: Access, read: Access) -> bool:
@@ -82,14 +82,13 @@ class Stretch:
         summed = loops_feeding(instance, producer, AxisKind.REDUCE)
         for var, _, _ in instance.site.loops[: instance.site.shared_depth(read.site)]:
             if var in summed:
-                advice = "Use a loop outside the reduction, or reorder the reduction inward."
-                raise Refusal(f'block "{producer.name}" is still summing {name} over loop {var.name}', producer, advice)
+                raise Refusal(f'block "{producer.name}" is still summing {name} over loop {var.name}', producer)
         # If a sum is empty its block writes nothing, wherever it is.
         lengths = (extent for var, _, extent in instance.site.loops if var in summed)
         terms = conjunction(length > 0 for length in lengths if length.vars and only_of_sizes(length))
         if not self.is_produced(replace(read, site=read.site.assuming(terms))):
             reason = f'{read.author} may read elements of {name} that block "{producer.name}" has not written'
-            raise Refusal(reason, producer, "Choose a loop further out.")
+            raise Refusal(reason, producer)
 
     def _require_repeatable(self, producer: Block) -> None:
         """An instance of the block leaves the same values whenever it runs in the stretch."""
@@ -134,6 +133,5 @@ def require_intermediate(func: PrimFunc, scope: Block | None, block: Block, buff
     """Nothing outside the scope can see the buffer."""
     owner = func if scope is None else scope
     if not any(isinstance(stmt, Allocate) and stmt.buffer is buffer for stmt in owner.body):
-        advice = "Use cache_write first, or move its producers with the reverse_ primitives."
         what = "a parameter of the function" if buffer in func.buffers else "not allocated in its scope"
-        raise Refusal(f'block "{block.name}" writes {buffer.name}, which is {what}', block, advice)
+        raise Refusal(f'block "{block.name}" writes {buffer.name}, which is {what}', block)

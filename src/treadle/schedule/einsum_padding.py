@@ -110,7 +110,7 @@ def _require_einsum(block: Block, grown: Mapping[Expr, Expr]) -> None:
     for access in footprint(block).accesses:
         if block.matches or not all(i.pure and (i in grown or i.vars.isdisjoint(grown)) for i in access.indices):
             reason = f'block "{block.name}" uses {access}, whose indices are not plain axes'
-            raise Refusal(reason, block, "Use reindex on that buffer first.")
+            raise Refusal(reason, block)
         for axis in block.axes_of(AxisKind.SPATIAL) if access.is_write else ():
             if axis.var in grown and not any(index is axis.var for index in access.indices):
                 reason = f'block "{block.name}" writes {access} for every value of {axis.var.name}'

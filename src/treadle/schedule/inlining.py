@@ -30,8 +30,6 @@ from treadle.schedule.dataflow import (
 from treadle.schedule.instances import conditions_to_run, require_pure
 from treadle.schedule.tree import Refusal, path_to, plain_position, replaced, statements
 
-_INLINE_PRODUCER = "Use compute_inline on the producer instead."
-
 
 def compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
     scope = plain_position(func, block).scope
@@ -71,16 +69,14 @@ def reverse_compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
     load, producer = _sole_producer(found, block, _require_formula(found, block))
     if plain_position(func, producer).scope is not scope:
         reason = f'blocks "{block.name}" and "{producer.name}" are not in the same scope'
-        raise Refusal(reason, producer, "Use reverse_compute_at instead.")
+        raise Refusal(reason, producer)
     _require_formula(found, producer)
     require_intermediate(func, scope, producer, load.buffer)
     _require_no_views(func, load.buffer)
     stretch = _require_produced(found, producer, load.buffer, found.reads(load.buffer))
     runs = conditions_to_run(found, block, stretch.depth)
     if runs is None:
-        raise Refusal(
-            f'which instances of block "{block.name}" run cannot be told by its axes', block, _INLINE_PRODUCER
-        )
+        raise Refusal(f'which instances of block "{block.name}" run cannot be told by its axes', block)
     _require_one_source_each(stretch, block, load.buffer)
     _require_free_way(stretch, block, load.buffer)
     merged = _merged(producer, found.instances[producer.identity], block, load, runs)
@@ -110,7 +106,7 @@ def _require_no_views(func: PrimFunc, buffer: Buffer) -> None:
     for other in statements(func.body):
         if isinstance(other, Block) and any(match.source.buffer is buffer for match in other.matches):
             reason = f'block "{other.name}" views {buffer.name} through match_buffer'
-            raise Refusal(reason, other, "Use compute_at instead.")
+            raise Refusal(reason, other)
 
 
 def _require_one_source_each(stretch: Stretch, consumer: Block, buffer: Buffer) -> None:
@@ -118,11 +114,11 @@ def _require_one_source_each(stretch: Stretch, consumer: Block, buffer: Buffer) 
     found = stretch.found
     for read in found.reads(buffer):
         if consumer not in read.site.path:
-            raise Refusal(f"{read.author} reads {buffer.name} too", read.site.path[-1], _INLINE_PRODUCER)
+            raise Refusal(f"{read.author} reads {buffer.name} too", read.site.path[-1])
         always = replace(read, site=found.instances[consumer.identity].site)
         if not reaches(found.writes(buffer)[0], always, stretch.depth):
             reason = f'some instances of block "{consumer.name}" take nothing from {buffer.name}'
-            raise Refusal(reason, consumer, _INLINE_PRODUCER)
+            raise Refusal(reason, consumer)
         stretch.require_settled(read)
 
 
@@ -132,15 +128,15 @@ def _require_free_way(stretch: Stretch, consumer: Block, buffer: Buffer) -> None
         for other in stretch.accesses(access.buffer) if access.buffer is not buffer else ():
             if consumer not in other.site.path and (access.is_write or other.is_write):
                 reason = f"{other.author} uses {access.buffer.name} on the way there"
-                raise Refusal(reason, other.site.path[-1], _INLINE_PRODUCER)
+                raise Refusal(reason, other.site.path[-1])
 
 
 def _require_formula(found: Footprint, block: Block) -> Store:
     store = sole_store(block)
     if block.init or block.axes_of(AxisKind.REDUCE):
-        raise Refusal(f'block "{block.name}" is a reduction', block, "Use compute_at or reverse_compute_at instead.")
+        raise Refusal(f'block "{block.name}" is a reduction', block)
     if store is None:
-        raise Refusal(f'the body of block "{block.name}" is not one store', block, "Use compute_at instead.")
+        raise Refusal(f'the body of block "{block.name}" is not one store', block)
     require_pure(found, block)
     return store
 
@@ -175,7 +171,7 @@ def _axes_from(block: Block, indices: tuple[Expr, ...], values: list[Var] | tupl
     inverse = left_inverse(analyzer, indices, [axis.var for axis in block.axes], values)
     if inverse is None:
         reason = f'several instances of block "{block.name}" use the element [{", ".join(map(str, indices))}]'
-        raise Refusal(reason, block, _INLINE_PRODUCER)
+        raise Refusal(reason, block)
     return inverse
 
 
@@ -186,10 +182,8 @@ def _sole_producer(found: Footprint, block: Block, store: Store) -> tuple[Load, 
     writes = [write for load in loads for write in found.writes(load.buffer) if write.position < position]
     latest = max(writes, key=lambda write: write.position, default=None)
     if latest is None or latest.site.block is None:
-        raise Refusal(f'block "{block.name}" has no producer block', block, "Use compute_inline instead.")
+        raise Refusal(f'block "{block.name}" has no producer block', block)
     own = [load for load in loads if load.buffer is latest.buffer]
     if len(own) > 1 or any(own[0] in loads_in(index) for index in store.indices):
-        raise Refusal(
-            f'block "{block.name}" reads {latest.buffer.name} at more than one place', block, _INLINE_PRODUCER
-        )
+        raise Refusal(f'block "{block.name}" reads {latest.buffer.name} at more than one place', block)
     return own[0], latest.site.block

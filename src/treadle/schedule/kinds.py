@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from treadle.analysis.dependence import dependences, races
+from treadle.analysis.dependence import races
 from treadle.analysis.structure import accumulations
 from treadle.ir.stmt import For, LoopKind, PrimFunc
-from treadle.ir.visit import walk
-from treadle.schedule.tree import Refusal, path_to, replaced
+from treadle.schedule.tree import Refusal, replaced
 
 
 def set_kind(func: PrimFunc, loop: For, kind: LoopKind) -> PrimFunc:
@@ -20,20 +19,16 @@ def set_kind(func: PrimFunc, loop: For, kind: LoopKind) -> PrimFunc:
 
 def require_constant_extent(loop: For) -> None:
     if loop.extent.vars or not loop.extent.pure:
-        raise Refusal(f"its extent, {loop.extent}, is not a constant", loop, "Split it, and use the inner loop.")
+        raise Refusal(f"its extent, {loop.extent}, is not a constant", loop)
 
 
 def require_independent_iterations(func: PrimFunc, loop: For, thread: str | None = None) -> None:
     dependence = next(races(func, loop, thread), None)
     if dependence is None:
         return
-    nearby = (stmt for stmt in (*path_to(func, loop)[:-1], *walk(loop.body)) if isinstance(stmt, For))
-    free = [other.var.name for other in nearby if not any(dependences(func, [other]))]
-    advice = f"Loops that can run in parallel: {', '.join(free) or 'none in this nest'}."
     block = dependence.write.site.block
     if block and block is dependence.other.site.block and accumulations(block):
-        advice += f" To split the sum across threads or lanes, use rfactor({loop.var.name}) first."
         raise Refusal(
-            f'block "{block.name}" sums over it, so two iterations may write the same {dependence.write}', loop, advice
+            f'block "{block.name}" sums over it, so two iterations may write the same {dependence.write}', loop
         )
-    raise Refusal(str(dependence), loop, advice)
+    raise Refusal(str(dependence), loop)

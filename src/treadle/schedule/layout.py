@@ -18,8 +18,6 @@ from treadle.schedule.instances import covers_domain, require_pure
 from treadle.schedule.stages import loops_over
 from treadle.schedule.tree import Refusal, own_loops, plain_position, replaced, statements
 
-_OWN_COPY = "Use cache_read or cache_write first, and change the layout of the copy."
-
 
 def transform_layout(
     func: PrimFunc,
@@ -43,7 +41,7 @@ def transform_layout(
         if pad_value:
             result = with_filled_gaps(func, result, buffer, new, index_map, image, pad_value)
     if set(func.implicit_sizes) != set(result.implicit_sizes):
-        raise Refusal(f"a symbolic size would no longer follow from the shape of {buffer.name}", block, _OWN_COPY)
+        raise Refusal(f"a symbolic size would no longer follow from the shape of {buffer.name}", block)
     return result
 
 
@@ -69,12 +67,12 @@ def require_plain_accesses(func: PrimFunc, block: Block, buffer: Buffer) -> None
     """The buffer is only ever indexed, and within its bounds."""
     for stmt in statements(func.body):
         if isinstance(stmt, Block) and any(buffer in (m.buffer, m.source.buffer) for m in stmt.matches):
-            raise Refusal(f'block "{stmt.name}" views {buffer.name} through match_buffer', stmt, _OWN_COPY)
+            raise Refusal(f'block "{stmt.name}" views {buffer.name} through match_buffer', stmt)
         parts = subexpressions(stmt.value) if isinstance(stmt, Evaluate) else []
         if any(isinstance(part, Address) and part.buffer is buffer for part in parts):
             raise Refusal(f"the address of {buffer.name} is used", stmt, "Change layouts before prefetching.")
     if buffer.strides:
-        raise Refusal(f"{buffer.name} has strides", block, _OWN_COPY)
+        raise Refusal(f"{buffer.name} has strides", block)
     for access in footprint(func).by_buffer[buffer]:
         if access.is_foreign or not access.is_always_in_bounds:
             reason = f"{access.author} may index {buffer.name} out of range, which would go unnoticed"

@@ -55,7 +55,7 @@ def lengthened(func: PrimFunc, var: Var, before: int, after: int) -> PrimFunc:
 def fuse(func: PrimFunc, loops: Sequence[For]) -> tuple[PrimFunc, Var]:
     for outer, inner in itertools.pairwise(loops):
         if outer.body != (inner,):
-            advice = "Give neighbouring loops, the outermost first; reorder brings them together."
+            advice = "Give neighbouring loops, the outermost first, with nothing else between them."
             raise Refusal(f"loop {inner.var.name} is not all that loop {outer.var.name} holds", outer, advice)
     for loop in loops:
         _require_plain(loop)

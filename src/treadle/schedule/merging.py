@@ -13,8 +13,6 @@ from treadle.ir.stmt import Body, For, LoopKind, PrimFunc, Stmt
 from treadle.ir.visit import bodies, nest, substitute, substitute_body
 from treadle.schedule.tree import Refusal, path_to, replaced
 
-_MOVE_INSTEAD = "Use compute_at or reverse_compute_at, which work out what each iteration needs."
-
 
 def merge(func: PrimFunc, loops: Sequence[For]) -> tuple[PrimFunc, Var]:
     siblings, nests = _side_by_side(func, loops)
@@ -96,7 +94,7 @@ def _meeting_place(func: PrimFunc, siblings: Body, tops: Sequence[For]) -> For:
         if not any(obstacles(place)):
             return place
     a, b = next(obstacles(tops[-1]))
-    raise Refusal(f"{_described(a, b)}, between the loops", b.site.path[-1], "Merge its loop too, or inline it.")
+    raise Refusal(f"{_described(a, b)}, between the loops", b.site.path[-1])
 
 
 def _require_same_order(func: PrimFunc, merged: Sequence[For], parts: Sequence[Body]) -> None:
@@ -105,9 +103,7 @@ def _require_same_order(func: PrimFunc, merged: Sequence[For], parts: Sequence[B
     for earlier, later in itertools.combinations(parts, 2):
         for a, b in _conflicts(found.under(*earlier), found.under(*later), depth):
             if not _stays_first(a, b, depth, len(merged)):
-                raise Refusal(
-                    f"{_described(a, b)}, and their order might change", b.site.block or merged[0], _MOVE_INSTEAD
-                )
+                raise Refusal(f"{_described(a, b)}, and their order might change", b.site.block or merged[0])
 
 
 def _stays_first(a: Access, b: Access, depth: int, count: int) -> bool:

@@ -152,7 +152,7 @@ class Move:
         latest = min(self._children_touching(self.outputs, write=False), default=len(self.loop.body))
         if earliest > latest:
             reason = f'in loop {self.loop.var.name}, a consumer of block "{self.block.name}" precedes a producer'
-            raise Refusal(reason, self.loop, "Choose a loop further in, or further out.")
+            raise Refusal(reason, self.loop)
         position = {-1: latest, -2: earliest}.get(index, index)
         if not earliest <= position <= latest:
             advice = f"Give an index from {earliest} to {latest}, or -1 or -2."

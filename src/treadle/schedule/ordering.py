@@ -18,5 +18,5 @@ def move_after(func: PrimFunc, block: Block, other: Block) -> PrimFunc:
     for access in found.under(*passed):
         if access.buffer in (used if access.is_write else written):
             reason = f"{access.author} {'writes' if access.is_write else 'reads'} {access.buffer.name} on the way there"
-            raise Refusal(reason, access.site.path[-1], "Move that block first, or choose an earlier place.")
+            raise Refusal(reason, access.site.path[-1], "It can go only as far as that block.")
     return replace(func, body=(*func.body[:here], *passed, nest, *func.body[there + 1 :]))

@@ -70,7 +70,7 @@ def _require_unseen_early(found: Footprint, block: Block, buffer: Buffer, loop: 
     for read in accesses:
         if not read.is_write and fresh_depth(writes, read, least=depth) is None:
             reason = f'{read.author} may read {read} before block "{block.name}" has written it'
-            raise Refusal(reason, read.site.path[-1], "Choose a loop further in.")
+            raise Refusal(reason, read.site.path[-1])
 
 
 def _restricted(block: Block, condition: Expr, loops: Sequence[For], site: Site) -> Body:

@@ -54,8 +54,7 @@ def reverse_compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops:
     move = Move(func, block, loop)
     writes = [access for access in move.found.inside(loop) if access.is_write and access.buffer in move.inputs]
     if not writes or writes[0].position >= move.instance.position:
-        advice = "To move a producer to its consumers, use compute_at."
-        raise Refusal(f'loop {loop.var.name} holds no producer of block "{block.name}"', loop, advice)
+        raise Refusal(f'loop {loop.var.name} holds no producer of block "{block.name}"', loop)
     _require_undisturbed_outputs(move.stretch, move.block, move.outputs)
     last = writes[-1]
     if finished := _in_last_terms(move, last):
@@ -139,11 +138,11 @@ def _place_consumer(move: Move, loops: Sequence[For], moved: Block, source: Buff
 
 def _require_consumers_inside(block: Block, loop: For, reads: Sequence[Access]) -> None:
     if not reads:
-        raise Refusal(f'nothing reads what block "{block.name}" writes', block, "Use reverse_compute_at instead.")
+        raise Refusal(f'nothing reads what block "{block.name}" writes', block)
     for read in reads:
         if loop not in read.site.path[:-1]:
             reason = f"{read.author} reads {read.buffer.name} outside loop {loop.var.name}"
-            advice = "Choose a loop around every consumer, or move this one there first."
+            advice = "The loop must be around every consumer."
             raise Refusal(reason, read.site.path[-1], advice)
 
 
@@ -165,7 +164,7 @@ def _require_same_instances(move: Move, found: Footprint, moved: Block) -> None:
         raise Refusal(f'block "{moved.name}" runs on only a part of its domain', moved, advice)
     if not (covers_domain(found, moved, depth) or reaches(new, move.instance, depth, in_order=False)):
         reason = f'loop {move.loop.var.name} does not produce all that block "{moved.name}" needs'
-        raise Refusal(reason, move.loop, "Choose a loop further out, or use compute_at on the producer.")
+        raise Refusal(reason, move.loop)
 
 
 def _cannot_fail(block: Block) -> bool:

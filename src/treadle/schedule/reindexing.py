@@ -20,8 +20,6 @@ from treadle.schedule.instances import require_within_domain
 from treadle.schedule.stages import loops_over
 from treadle.schedule.tree import Refusal, plain_position, replaced, replaced_in, statements, unused_name
 
-_PLAIN_CACHE = "Use cache_read or cache_write instead."
-
 
 def reindex(func: PrimFunc, block: Block, index: int, write: bool) -> tuple[PrimFunc, Block]:
     staging = _Staging(func, block, index, write)
@@ -55,17 +53,17 @@ class _Staging:
         block, name, inside = self.block, self.buffer.name, footprint(self.block)
         first, *others = inside.by_buffer[self.buffer]
         if first.is_foreign or any(s.matches for s in statements((block,)) if isinstance(s, Block)):
-            raise Refusal(f'block "{block.name}" has views, or passes on the address of {name}', block, _PLAIN_CACHE)
+            raise Refusal(f'block "{block.name}" has views, or passes on the address of {name}', block)
         if not all(same(other.indices, first.indices) for other in others):
-            raise Refusal(f'block "{block.name}" uses {name} at more than one place', block, _PLAIN_CACHE)
+            raise Refusal(f'block "{block.name}" uses {name} at more than one place', block)
         if not self.write and inside.writes(self.buffer):
             raise Refusal(f'block "{block.name}" also writes {name}', block, "Stage it as the block's output.")
         varying = {*inside.loop_sites, *self.instance.site.running(self.depth), *self.found.locals}
         if not all(index.pure and index.vars.isdisjoint(varying) for index in first.indices):
-            raise Refusal(f'{first} does not follow from the axes of block "{block.name}"', block, _PLAIN_CACHE)
+            raise Refusal(f'{first} does not follow from the axes of block "{block.name}"', block)
         own = {axis.var for axis in block.axes} | varying
         if not all(part.pure and part.vars.isdisjoint(own) for a in block.axes for part in (a.start, a.extent)):
-            raise Refusal(f'the domain of block "{block.name}" is not a fixed box', block, _PLAIN_CACHE)
+            raise Refusal(f'the domain of block "{block.name}" is not a fixed box', block)
         for access in self.found.under(block):
             if access.buffer is self.buffer and not access.is_always_in_bounds:
                 reason = f"{access.author} may index {name} out of range, which would go unnoticed"
@@ -83,7 +81,7 @@ class _Staging:
             reason = (
                 f'instances of block "{block.name}" that share an element of {buffer.name} would each get their own'
             )
-            raise Refusal(reason, block, "Map only the axes that the written index determines, or use cache_write.")
+            raise Refusal(reason, block, "Map only the axes that the written index determines.")
         child = self.instance.site.path[self.depth]
         user = redirect_accesses((block,), lambda b, old: (cache, indices) if b is buffer else (b, old))
         staged = replaced_in(child, {block: user})

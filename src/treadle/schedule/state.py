@@ -17,6 +17,7 @@ from treadle.ir.expr import TooDeep
 from treadle.ir.module import Module
 from treadle.ir.printer import print_script
 from treadle.ir.stmt import SCHEDULED, Allocate, Block, For, Let, PrimFunc
+from treadle.schedule.advice import tried_advice
 from treadle.schedule.arguments import Parameters, plain
 from treadle.schedule.buffers import leading_allocations, without_false_declarations
 from treadle.schedule.trace import (
@@ -50,7 +51,8 @@ def step(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             parameters.check(args, kwargs)
             result = method(self, *args, **kwargs)  # type: ignore[arg-type]
         except Refusal as refusal:
-            raise ScheduleError(self._explain(refusal, (*given, *named.values()))) from None
+            explain = functools.partial(self._twin()._explain, refusal.with_traceback(None), Step(name, given, named))
+            raise ScheduleError(_LazyText(explain)) from None
         except TooDeep as error:
             raise ScheduleError(f"cannot {name}: {error}.\nKeep one of the stages in a buffer.") from None
         at = {parameters.names.index(key): value for key, value in self._recorded_as.items()}
@@ -64,6 +66,22 @@ def step(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     run.is_step = True  # type: ignore[attr-defined]
     return run  # type: ignore[return-value]
+
+
+class _LazyText:
+    """A message that is written when it is first read. Rules and the tuner pass over most refusals."""
+
+    def __init__(self, write: Callable[[], str]) -> None:
+        self._write = functools.cache(write)
+
+    def __str__(self) -> str:
+        return self._write()
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __reduce__(self) -> tuple:
+        return str, (str(self),)
 
 
 class ScheduleState:
@@ -132,10 +150,13 @@ class ScheduleState:
 
     def copy(self) -> Self:
         """An independent schedule, in which the handles made so far work too."""
+        return self._twin(self.fork_seed())
+
+    def _twin(self, seed: int = 0) -> Self:
         other = copy.copy(self)
         other._verified, other._steps = set(self._verified), list(self._steps)
         other._handles, other._removed_by = set(self._handles), dict(self._removed_by)
-        other.seed(self.fork_seed())
+        other.seed(seed)
         return other
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -275,7 +296,8 @@ class ScheduleState:
             new = _marked(old, new)
         self._mod = Module({**self._mod.functions, function: new}, self._mod.attrs)
 
-    def _explain(self, refusal: Refusal, args: tuple[Any, ...]) -> str:
+    def _explain(self, refusal: Refusal, refused: Step) -> str:
+        args = (*refused.args, *refused.kwargs.values())
         subject = next((f" loop {arg.var.name}" for arg in args[:1] if isinstance(arg, LoopRV)), "")
         lines = [f"cannot {self._step}{subject}: {refusal.reason}."]
         handles = (arg for arg in args if isinstance(arg, BlockRV | LoopRV))
@@ -287,7 +309,8 @@ class ScheduleState:
         wanted += [block.identity for func in funcs if names for block in blocks(func.body) if block.name in names]
         if path := next(filter(None, (find(func, each) for each in wanted for func in funcs)), None):
             lines.append(print_script(path[0], underline=path[-1]).rstrip())
-        return "\n".join([*lines, refusal.advice]).rstrip()
+        advice = [refusal.advice, *(tried_advice(self._twin(), refused) if refusal.at else ())]
+        return "\n".join([*lines, " ".join(filter(None, advice)) or "Leave it as it is."])
 
 
 def _require_visible_names(func: PrimFunc) -> None:

@@ -39,7 +39,7 @@ def storage_align(func: PrimFunc, block: Block, index: int, axis: int, factor: i
     own = nth_buffer(block, index, write=True)
     if own is not buffer or any(view.strides for view in _views_of(func, buffer)):
         reason = f"the strides of {own.name} are declared, or are those of a buffer that it views"
-        raise Refusal(reason, block, "Use cache_write first, and align the copy.")
+        raise Refusal(reason, block)
     earlier = block.annotations.get(STRIDE_ALIGNMENT, ())
     if not (isinstance(earlier, tuple) and all(isinstance(entry, tuple) for entry in earlier)):
         raise Refusal(f'the annotation "{STRIDE_ALIGNMENT}" is malformed', block, "Remove it with unannotate.")
@@ -53,7 +53,7 @@ def _allocated_output(func: PrimFunc, block: Block, index: int) -> Buffer:
     buffer, _ = corner(matches_in(func), nth_buffer(block, index, write=True))
     if buffer in func.buffers:
         reason = f'block "{block.name}" writes {buffer.name}, a parameter, whose storage is the caller\'s'
-        raise Refusal(reason, block, "Use cache_write first, and change the buffer that it makes.")
+        raise Refusal(reason, block)
     return buffer
 
 
@@ -67,7 +67,7 @@ def _require_no_foreign_use(func: PrimFunc, buffer: Buffer, what: str) -> None:
     for access in footprint(func).by_buffer[buffer]:
         if access.is_foreign:
             reason = f"{access.author} passes the address of {buffer.name} to code that relies on its {what}"
-            raise Refusal(reason, access.site.path[-1], "Give that block a copy with cache_read or cache_write.")
+            raise Refusal(reason, access.site.path[-1])
 
 
 def _exchanged(func: PrimFunc, buffers: dict[Buffer, Buffer]) -> PrimFunc:

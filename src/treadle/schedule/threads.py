@@ -29,4 +29,4 @@ def _require_free_axis(func: PrimFunc, loop: For, thread: str) -> None:
         written = (access.buffer for access in footprint(func).inside(inner) if access.is_write)
         if not (thread.startswith("threadIdx") and all(buffer.scope.startswith("shared") for buffer in written)):
             reason = f"loop {other.var.name}, in the same nest, is already bound to {thread}"
-            raise Refusal(reason, other, "Fuse the two loops, or choose another axis.")
+            raise Refusal(reason, other, "Fuse the two loops before binding either, or choose another axis.")

@@ -68,10 +68,7 @@ class LayoutMethods(Operands):
         func, (write, index) = self.mod[function], self._buffer_use(found, buffer)
         target = nth_buffer(found, index, write)
         if target in func.buffers and self._is_called(function):
-            advice = "Use cache_read or cache_write first, and change the layout of the copy."
-            raise Refusal(
-                f"{target.name} is a parameter, and the graph that calls {function} fixes its layout", found, advice
-            )
+            raise Refusal(f"{target.name} is a parameter, and the graph that calls {function} fixes its layout", found)
         mapping = self._index_map(function, found, index_map, len(target.shape))
         padding = self._pad_value(function, found, pad_value, target.dtype, len(mapping.indices))
         self._commit(

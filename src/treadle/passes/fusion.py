@@ -126,6 +126,9 @@ class _Fusion:
         rows = self._feeding_group(binding.call.args[0]) if _mixes_activations(binding) else None
         if rows is None or rows.rows is None or rows.rows.start != len(rows.rows.shape) - 1:
             return
+        is_softmax = any(call_of(member).op.name in ("nn.softmax", "exp") for member in rows.bindings)
+        if len(binding.call.args[1].shape) == 2 and not is_softmax:
+            return  # a norm between two linear layers, whose weights are inputs
         inputs = dict.fromkeys(arg for member in rows.bindings for arg in member.call.args)
         for value in inputs:
             scores = self._feeding_group(value) if same_shape(value.shape, rows.rows.shape) else None

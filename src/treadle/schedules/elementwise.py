@@ -12,8 +12,8 @@ from treadle.schedules.kernel import Kernel, block_loads, is_injective, size, st
 from treadle.schedules.steps import MEMORY_COST, fused, is_worth_threads, run_on_threads
 
 _TASK_ELEMENTS = 4096
-_LINE_ELEMENTS = 16
-_WAYS = 8
+LINE_ELEMENTS = 16
+WAYS = 8
 """How many lines the first-level cache holds at once, however far apart they are."""
 
 
@@ -66,18 +66,18 @@ def _period(block: Block, loop: LoopRV) -> int | None:
     variables = [axis.var for axis in block.axes if axis.value is loop.var]
     parts = (part for load in block_loads(block) for part in subexpressions(*load.indices))
     periods = [found[1] for part in parts if (found := by_constant(part, "%")) and found[0] in variables]
-    return period if periods and (period := math.gcd(*periods)) >= _WAYS else None
+    return period if periods and (period := math.gcd(*periods)) >= WAYS else None
 
 
 def _transposed_loop(kernel: Kernel, block: Block, loops: list[LoopRV]) -> LoopRV | None:
     """The outer loop in which an operand is contiguous, if the innermost takes it to a new cache line every time."""
     axes = {loop: axis for loop in loops for axis in block.axes if axis.value is loop.var}
-    if loops[-1] not in axes or size(kernel.extent(loops[-1])) <= _WAYS:
+    if loops[-1] not in axes or size(kernel.extent(loops[-1])) <= WAYS:
         return None
     for load in block_loads(block):
-        if abs(stride(load, axes[loops[-1]].var) or 0) >= _LINE_ELEMENTS:
+        if abs(stride(load, axes[loops[-1]].var) or 0) >= LINE_ELEMENTS:
             for loop, axis in axes.items():
-                if stride(load, axis.var) == 1 and size(axis.extent) >= _WAYS:
+                if stride(load, axis.var) == 1 and size(axis.extent) >= WAYS:
                     return loop
     return None
 
@@ -85,8 +85,8 @@ def _transposed_loop(kernel: Kernel, block: Block, loops: list[LoopRV]) -> LoopR
 def _transpose_in_tiles(kernel: Kernel, loops: list[LoopRV], along: LoopRV, threaded: bool) -> None:
     """Reads a few cache lines to their ends before it starts on others."""
     sch, others = kernel.sch, [loop for loop in loops[:-1] if loop is not along]
-    line, within = sch.split(along, [None, _LINE_ELEMENTS])
-    group, lane = sch.split(loops[-1], [None, _WAYS])
+    line, within = sch.split(along, [None, LINE_ELEMENTS])
+    group, lane = sch.split(loops[-1], [None, WAYS])
     sch.reorder(*others, line, group, within, lane)
     task = fused(kernel, [*others, line]) if threaded else None
     sch.vectorize(lane)

@@ -6,9 +6,10 @@ from treadle.analysis.structure import contraction, sole_store
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Const, Load, Select
 from treadle.ir.stmt import Block
-from treadle.ir.visit import subexpressions
+from treadle.ir.visit import subexpressions, substitute
 from treadle.schedule.trace import BlockRV
-from treadle.schedules.kernel import Kernel, block_loads, is_injective, volume
+from treadle.schedules.kernel import Kernel, block_loads, is_injective, stride, volume
+from treadle.schedules.product import as_product
 
 
 def inline_cheap_stages(kernel: Kernel) -> None:
@@ -21,7 +22,7 @@ def inline_cheap_stages(kernel: Kernel) -> None:
         readers = kernel.readers(handle)
         if not is_injective(block) or not all(kernel.handle(reader) for reader in readers):
             continue
-        if _is_worth_inlining(block, [reader for reader in readers if reader]):
+        if _is_worth_inlining(block, [reader for reader in readers if reader]) or _is_read_in_place(kernel, handle):
             with suppress(ScheduleError):
                 kernel.sch.compute_inline(handle)
                 kernel.take(handle)
@@ -39,6 +40,20 @@ def is_free(block: Block) -> bool:
     """Whether a stage only renumbers elements."""
     store = sole_store(block)
     return store is not None and isinstance(store.value, Load) and all(index.pure for index in store.value.indices)
+
+
+def _is_read_in_place(kernel: Kernel, handle: BlockRV) -> bool:
+    """Whether a stage only transposes weights that are not constant.
+
+    One row then takes dot products with them where they lie, and more rows pack them, a panel at a time.
+    """
+    block, (reader, *others) = kernel.block(handle), kernel.readers(handle) or [None]
+    product = as_product(reader) if reader and not others and is_free(block) else None
+    if product is None or product.batch or product.right.buffer not in kernel.outputs(handle):
+        return False
+    source = substitute(block_loads(block)[0], {a.var: i for a, i in zip(block.axes, product.right.indices)})
+    assert isinstance(source, Load)
+    return stride(source, product.reduction[-1].var) == 1 and not kernel.is_constant(source.buffer)
 
 
 def _is_worth_inlining(block: Block, readers: list[Block]) -> bool:

@@ -1,12 +1,15 @@
 """Copying an operand into the order in which a register tile reads it."""
 
+import math
 from collections.abc import Sequence
 
+from treadle import dtype as dt
 from treadle.analysis.structure import sole_store
 from treadle.ir.expr import Expr, Load, Var
 from treadle.ir.stmt import Axis
-from treadle.schedule.trace import BlockRV
-from treadle.schedules.kernel import Kernel
+from treadle.schedule.trace import BlockRV, LoopRV
+from treadle.schedules.elementwise import LINE_ELEMENTS, WAYS
+from treadle.schedules.kernel import Kernel, block_loads, size, stride
 from treadle.schedules.steps import MEMORY_COST, is_worth_threads, run_on_threads
 
 
@@ -71,9 +74,24 @@ def fill_panels(
     if outer and load.buffer.shape[_dimension_of(load, column)].vars and width > lanes and width % lanes == 0:
         vector, lane = sch.split(lane, [None, lanes])  # so that a short panel skips its empty vectors
         loops.insert(0, vector)
+    elif depth == 1 and not kernel.is_constant(load.buffer) and (along := _colliding_loop(kernel, packer, loops, lane)):
+        group, lane = sch.split(lane, [None, WAYS])
+        loops = [*(loop for loop in loops if loop is not along), group, along]
     sch.reorder(panel, *loops, lane, *word)
     for loop in word:
         sch.unroll(loop)
     sch.vectorize(lane)
     if not outer and is_worth_threads(kernel, packer, MEMORY_COST):
         run_on_threads(kernel, panel)
+
+
+def _colliding_loop(kernel: Kernel, packer: BlockRV, loops: list[LoopRV], lane: LoopRV) -> LoopRV | None:
+    """The loop along the source's rows, if a panel has so many in one set of the first-level cache that they thrash."""
+    block, width = kernel.block(packer), size(kernel.extent(lane))
+    for source in block_loads(block)[:1]:
+        strides = {var: stride(source, axis.var) for axis in block.axes for var in axis.value.vars}
+        apart = (strides.get(lane.var) or 1) * dt.itemsize(source.dtype)
+        if width > WAYS and width * math.gcd(apart, 4096) >= WAYS * 4096:
+            long = (loop for loop in loops if size(kernel.extent(loop)) >= LINE_ELEMENTS)
+            return next((loop for loop in long if strides.get(loop.var) == 1), None)
+    return None

@@ -140,7 +140,7 @@ def max_pool_indices(
 ) -> Tensor:
     """Where a max pool found each of its `maxima` first: the pixel's place in its own image, in row-major order.
 
-    Both tensors have their channels second.
+    Of several NaNs it finds the last, as torch does. Both tensors have their channels second.
     """
     require_dtype("max_pool_indices", dt.BITS, data, maxima)
     if data.ndim < 3 or data.ndim != maxima.ndim or not all(map(equal, data.shape[:2], maxima.shape)):
@@ -154,6 +154,8 @@ def max_pool_indices(
         x = data[(*index[:2], *pixel)]
         inside = te.all(*((place >= 0) & (place < size) for place, size in zip(pixel, image)))
         found = select(inside, (x == maxima[index]) | te.isnan(x), False)
-        return te.min(select(found, flat_index(pixel, image), product(image)), taps)
+        place = flat_index(pixel, image)
+        return te.min(select(found, select(te.isnan(x), -1 - place, place), product(image)), taps)
 
-    return stage(maxima.shape, element, name)
+    ranks = stage(maxima.shape, element, f"{name}_rank")
+    return stage(maxima.shape, lambda index: select(ranks[index] < 0, -1 - ranks[index], ranks[index]), name)

@@ -8,10 +8,11 @@ from treadle.arith.analyzer import prove
 from treadle.errors import ScriptError
 from treadle.ir.expr import ZERO, Expr, as_index
 from treadle.ir.graph import OpKind
-from treadle.ops.accumulation import widened
+from treadle.ops.accumulation import NUMBERS, widened
 from treadle.ops.axes import position, with_item, with_new_item, without_item
+from treadle.ops.broadcasting import same_shape
 from treadle.ops.loops import Loops
-from treadle.ops.operator import operator
+from treadle.ops.operator import operator, require_dtype
 from treadle.te import Tensor
 
 _Entry = tuple[Expr, Expr]
@@ -115,3 +116,26 @@ def argsort(
     data: Tensor, axis: int = -1, descending: bool = False, dtype: str = "int32", name: str = "T_argsort"
 ) -> Tensor:
     return topk(data, data.shape[position(axis, data.ndim)], axis, "indices", descending, dtype, name)
+
+
+@operator("search_sorted", OpKind.OPAQUE)
+def search_sorted(sequence: Tensor, values: Tensor, right: bool = False, name: str = "T_search_sorted") -> Tensor:
+    """Where each value belongs in the last axis of `sequence`: before equal elements, or after them if `right`.
+
+    `sequence` is one row, or a row for each row of `values`. The search bisects, and goes right wherever it meets NaN.
+    """
+    require_dtype("search_sorted", NUMBERS, sequence, values)
+    if not sequence.ndim or (sequence.ndim > 1 and not same_shape(sequence.shape[:-1], values.shape[:-1])):
+        raise ScriptError(f"cannot search rows of shape {list(sequence.shape)} for values of {list(values.shape)}")
+    code = Loops(name, values.shape)
+    result, value = code.result(values.shape, dt.INDEX), code.let("value", widened(values[code.row]))
+    low, high = code.local("low", ZERO), code.local("high", sequence.shape[-1])
+    with code.repeat(low < high):
+        middle = code.let("middle", (low + high) // 2)
+        element = widened(sequence[(*code.row[: sequence.ndim - 1], middle)])
+        with code.when(element > value if right else element >= value):
+            code.store(high, middle)
+        with code.otherwise():
+            code.store(low, middle + 1)
+    code.store(result[code.row], low)
+    return code.finish()[0]

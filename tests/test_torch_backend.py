@@ -1,8 +1,5 @@
 """`torch.compile(backend="treadle")` gives what eager torch gives, whatever happens between the calls."""
 
-import time
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -11,9 +8,10 @@ import treadle as td
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch.nn import functional  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from treadle.torch_backend import freshness, segment  # noqa: E402
+from treadle.torch_backend import segment  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -46,70 +44,117 @@ CHANGES = {
 
 
 @torch.no_grad()
-def test_weights_are_constants_and_never_stale(models):
-    x = torch.randn(2, 4)
-    for name, change in CHANGES.items():
-        compiled = with_treadle(linear := nn.Linear(4, 3), options={"threads": 1})
-        models.clear()
-        for _ in range(2):
-            assert_close(compiled(x), linear(x))
-            linear.weight.data_ptr()  # which could write, but does not
-        change(linear)
-        assert_close(compiled(x), linear(x), msg=name)
-        assert [len(model.inputs) for model in models] == [1, 1], name
-        torch.compiler.reset()
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("owner", ["NumPy", "a private view of a file", "a shared view of a file"])
-def test_a_write_to_one_element_is_seen_in_memory_that_torch_does_not_own(owner, tmp_path, models):
-    linear, x = nn.Linear(4000, 3), torch.randn(2, 4000)
-    array = linear.weight.detach().numpy()
-    if owner != "NumPy":
-        array.tofile(path := tmp_path / "weights")
-        array = np.memmap(path, array.dtype, "c" if "private" in owner else "r+", shape=array.shape)
-        linear.weight.data = torch.from_numpy(array)
-    compiled = with_treadle(linear)
-    for change in (lambda: None, lambda: linear.weight.data[1, 7].add_(1), lambda: array.put(9001, 5)):
-        change()
-        for _ in range(2):
-            assert_close(compiled(x), linear(x), atol=1e-4, rtol=0)
-    assert len(models) == 3
-
-
-def test_a_mapped_weight_is_not_read_until_its_file_changes(tmp_path, monkeypatch):
-    np.ones(20000, "float32").tofile(path := tmp_path / "weights")
-    weight = torch.from_numpy(np.memmap(path, "float32", "c"))
-    if not Path("/proc/self/pagemap").exists():
-        pytest.skip("this system does not say which pages were written")
-    snapshot = freshness.Snapshot(weight)
-    with monkeypatch.context() as patch:
-        patch.setattr(freshness, "xxhash", None)
-        assert snapshot.matches(weight)
-    time.sleep(0.02)  # for the file system's clock to tick
-    with open(path, "r+b") as file:
-        file.write(bytes(4))
-    assert weight[0] == 0 and not snapshot.matches(weight)
-
-
-@torch.no_grad()
-def test_a_weight_that_keeps_changing_becomes_an_input(models):
+def test_weights_are_read_at_each_call(models):
     linear, x = nn.Linear(4, 3), torch.randn(2, 4)
-    compiled, other = with_treadle(linear), with_treadle(lambda x: x @ linear.weight.T)
-    for _ in range(6):
-        linear.weight.data.add_(1)
-        assert_close(compiled(x), linear(x))
-        assert_close(other(x), x @ linear.weight.T)
-    assert [len(model.inputs) for model in models] == [1] * 6 + [2] * 2
+    compiled, view = with_treadle(linear, options={"threads": 1}), np.from_dlpack(linear.weight.detach())
+    for name, change in {"nothing": id, "through an earlier view": lambda _: view.put(5, 9), **CHANGES}.items():
+        change(linear)
+        for _ in range(2):
+            assert_close(compiled(x), linear(x), msg=name)
+    assert len(models) == 1
 
 
 @torch.no_grad()
-def test_layers_that_share_a_graph_keep_their_own_weights(models):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_weights_inputs_and_results_can_be_resized_afterwards(freeze):
+    norm, x = nn.BatchNorm2d(3).eval(), torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    compiled = with_treadle(lambda x: (norm(x), x.sum().bfloat16()), options={"freeze": freeze})
+    for tensor in (*compiled(x), *compiled(x), x, norm.running_mean, norm.weight.requires_grad_(False)):
+        first = tensor.flatten()[0].item()
+        assert tensor.resize_(1000)[0] == first
+
+
+@torch.no_grad()
+def test_a_weight_that_is_resized_or_transposed_between_calls_is_followed():
+    linear, x = nn.Linear(4, 4, bias=False).requires_grad_(False), torch.randn(2, 4)
+    compiled = with_treadle(linear)
+    for change in (id, torch.Tensor.t_, lambda weight: weight.resize_(50, 4).normal_()):
+        change(linear.weight)
+        assert_close(compiled(x), linear(x))
+
+
+@torch.no_grad()
+def test_frozen_weights_are_constants_and_layers_that_share_a_graph_keep_their_own(models):
     layers, x = [nn.Linear(4, 4) for _ in range(2)], torch.randn(2, 4)
-    compiled = with_treadle(lambda layer, x: layer(x))
+    compiled = with_treadle(lambda layer, x: layer(x), options={"freeze": True})
     for layer in layers * 2:
         assert_close(compiled(layer, x), layer(x))
-    assert len(models) == 2
+    assert [len(model.inputs) for model in models] == [1, 1]
+    for _ in range(4):  # a new layer's weights may lie where a dead one's did
+        layer = nn.Linear(4, 4)
+        assert_close(compiled(layer, x), layer(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_convolution_takes_its_batch_norm_and_no_kernel_only_copies_weights(layout, models):
+    features = nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    network, x = nn.Sequential(*features, nn.Linear(32, 9)).to(memory_format=layout), torch.randn(1, 16, 8, 8)
+    network(x)
+    assert_close(with_treadle(network.eval())(x), network(x))
+    convolution, linear = (kernel for kernel in models[0].kernels if {"nn.conv2d", "matmul"} & set(kernel.ops))
+    assert "nn.relu" in convolution.ops and "transform_layout" not in str(linear.trace)
+    assert ("permute_dims",) not in [kernel.ops for kernel in models[0].kernels]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("rows", [1, 3, 20])
+def test_linear_layers_whose_rows_collide_in_the_cache(rows):
+    network, x = nn.Sequential(nn.Linear(1024, 72), nn.LayerNorm(72), nn.Linear(72, 5)), torch.randn(rows, 1024)
+    assert_close(with_treadle(network)(x), network(x))
+
+
+def test_arguments_may_be_negated_views_have_gaps_or_be_one_tensor():
+    z, function = torch.randn(3, 4, dtype=torch.complex64), lambda a, b: a - 2 * b
+    x, compiled = z.real.clone(), with_treadle(function)
+    for pair in ((x, x), (x, x * 3), (z.conj().imag, x), (x, torch._neg_view(x)), (x[:, ::2].T, x[0, :3].expand(2, 3))):
+        for _ in range(2):
+            assert_close(compiled(*pair), function(*pair), check_stride=True)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("freeze", [False, True])
+def test_complex_buffers_may_be_conjugate_views(freeze):
+    class Rotary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("turns", torch.randn(3, 2, dtype=torch.complex64))
+            self.register_buffer("back", self.turns.T.clone().conj())
+
+        def forward(self, x):
+            turned = torch.view_as_complex(x) * self.turns[:2]
+            noisy = turned.real + torch.rand(()) * 0  # which torch runs, between two models
+            return torch.view_as_real(noisy * self.back[:, 1:]), self.back.imag + self.turns.T.abs()
+
+    module, x = Rotary(), torch.randn(2, 2, 2)
+    assert_close(with_treadle(module, options={"freeze": freeze})(x), module(x))
+
+
+def test_integer_division_by_zero_raises_what_eager_raises():
+    x = torch.tensor([7, -7])
+    for function, good, bad in ((torch.floor_divide, x, x * 0), (torch.remainder, 2, 0), (torch.fmod, x, x - 7)):
+        compiled = with_treadle(lambda a, b, function=function: function(a, b))
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            compiled(x, bad)
+        assert_close(compiled(x, good), function(x, good))
+
+
+def test_a_diagonal_may_become_negative():
+    x, compiled = torch.randn(4, 5), with_treadle(lambda x, k: (x.triu(k), x.tril(k)))
+    for k in (1, 2, -1, -9, 0):
+        assert_close(compiled(x, k), (x.triu(k), x.tril(k)))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_nearest_interpolation_picks_the_pixels_that_eager_picks(dynamic):
+    def function(x):
+        resized = [functional.interpolate(x, scale_factor=2.1), functional.interpolate(x[0], scale_factor=[1.7])]
+        resized.append(functional.interpolate(x, scale_factor=1.3, recompute_scale_factor=True))
+        x = x.contiguous(memory_format=torch.channels_last)
+        return *resized, functional.interpolate(x, 7, mode="nearest-exact")
+
+    x = torch.randn(2, 4, 5, 6)
+    assert_close(with_treadle(function, dynamic=dynamic)(x), function(x), atol=0, rtol=0, check_stride=True)
 
 
 def test_sizes_and_numbers_may_change_without_a_compile(models):

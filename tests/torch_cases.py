@@ -54,7 +54,8 @@ x.masked_fill(b, -inf); z.bool(); (x * 9).int(); b.half(); d.bfloat16(); i.to(to
 z.relu(); i.relu(); z.sigmoid(); z.tanh(); F.gelu(x); F.gelu(h, approximate="tanh"); F.silu(bf); F.mish(x); F.relu6(z)
 F.leaky_relu(z, 0.2); F.elu(z, 0.5); F.selu(x); F.celu(x, 2.0); F.softplus(z, 2, 3); F.hardswish(x); F.hardsigmoid(z)
 F.hardtanh(x, -0.3, 0.2); F.prelu(x, v); F.glu(x); F.logsigmoid(z); F.softshrink(x); F.threshold(x, 0.1, 9.0)
-F.dropout(x, 0.5, training=False); (d * 3 + 9).erfc().log(); z.erfc()
+F.dropout(x, 0.5, training=False); (d * 3 + 9).erfc().log(); z.erfc(); torch.ldexp(z, j * 600); e.long() % (j - 2)
+torch.ldexp(d * 1e-300, j * 600).log(); torch.ldexp(z, j * 100.0); torch.ldexp(i, j * 100); torch.ldexp(h, j * 9)
 """
 
 PRODUCTS = """
@@ -74,7 +75,7 @@ F.pixel_shuffle(im, 2)
 """
 
 REDUCTIONS = """
-x.kthvalue(2, 0, True); z.median(1); i.median(); torch.triu_indices(3, 4, 1)
+x.kthvalue(2, 0, True); z.median(1); i.median(); torch.triu_indices(3, 4, 1); e.median()
 t.sum(); t.sum((0, -1), keepdim=True); b.sum(1); u.sum(); x.sum(0, dtype=torch.float64); e.sum(0); s.sum(0); h.sum(1)
 t.mean((1, 2)); e.mean(0); x.prod(1); j.prod(); z.amax(1); i.amin((0, 1)); z.max(); z.max(0); i.min(1, keepdim=True)
 b.max(1); z.argmax(); i.argmin(0, keepdim=True); s.argmax(); b.any(1); z.all(0); u.any(); e.any(0); t.aminmax(dim=1)
@@ -112,6 +113,14 @@ x.masked_select(b); x.repeat_interleave(2, 1); x.repeat_interleave(k[0], 0); tor
 torch.searchsorted(x.sort()[0], z); F.embedding_bag(k, x)
 F.embedding_bag(k.flatten(), x, k[0].sort()[0] // 2, mode="max")
 F.embedding_bag(k[1], x, k[0, :2], mode="sum", per_sample_weights=v[:3], padding_idx=0)
+F.embedding_bag(k.flatten(), x, i[1, 2] * torch.tensor([0, 2, 3]), mode="sum", include_last_offset=True)
+F.embedding_bag(k.flatten(), x, k[0].sort()[0], mode="mean", include_last_offset=True)
+F.embedding_bag(k.flatten(), x, k[0].sort()[0], mode="max", include_last_offset=True)
+F.embedding_bag(k.flatten(), d, k[0].sort()[0], mode="sum", include_last_offset=True)
+F.embedding_bag(k.flatten(), x, k[0].sort()[0], mode="sum", include_last_offset=True, padding_idx=1)
+torch.searchsorted(z.sqrt().sort()[0], z); torch.searchsorted(z.log().flatten().sort()[0], z, right=True)
+torch.searchsorted(x, y, sorter=x.argsort()); torch.searchsorted(v.sort()[0], 0.1); torch.bucketize(h, e.flatten())
+x.triu(i[1, 1].item()); x.tril(i[0, 0].item()); x.tril(i[1, 2].item()); x.triu(i[1, 3].item())
 x[: k[0, 1].item()] * v[0].item(); torch.view_as_real(torch.fft.rfft(x, norm="ortho"))
 torch.fft.irfft2(torch.fft.rfft2(t) * 2j); torch.fft.fft(x, dim=0).abs(); torch.fft.fft(x).conj().imag
 torch.stft(t.flatten(), 8, 4, window=torch.hann_window(8), return_complex=True).abs()
@@ -125,6 +134,7 @@ F.avg_pool2d(im, (2, 3), padding=1, count_include_pad=False); F.avg_pool2d(im[0]
 F.avg_pool1d(t, 3, 2, 1); F.avg_pool3d(vol, 2, ceil_mode=True); F.adaptive_avg_pool2d(im, 1)
 F.adaptive_avg_pool2d(im, (5, 2)); F.adaptive_avg_pool2d(im, (3, 7)); F.adaptive_avg_pool1d(t, 3)
 F.adaptive_avg_pool3d(vol, 2); F.adaptive_max_pool2d(im.round(), (2, 4), True); F.lp_pool2d(im, 2, 2)
+F.max_pool2d(im.sqrt(), 3, 2, 1, return_indices=True); F.adaptive_max_pool2d(im.sqrt(), (2, 4), True)
 F.interpolate(im, scale_factor=2); F.interpolate(im, (7, 4)); F.interpolate(t, scale_factor=1.7)
 F.interpolate(im, scale_factor=(1.1, 2.1)); F.interpolate(im[:1, :1], scale_factor=(2.1, 30))
 F.interpolate(im.contiguous(memory_format=torch.channels_last), scale_factor=(2.1, 30))

@@ -23,9 +23,6 @@ HUGE_PAGE = 2 << 20
 TILE_REQUEST = 158, 0x1023, 18
 """The system call that asks for AMX: SYS_arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA."""
 
-_UNWRITTEN_PAGES = bytes([*range(0x00, 0x40), *range(0xA0, 0xC0)])
-"""Top bytes of pagemap entries, for a page that is not loaded or is a file's. Bits 7 to 5: present, swapped, file."""
-
 # Finding out what the CPU can do must not wait for LLVM to load, so these functions are given as machine code.
 _CPUID = bytes.fromhex(
     "53 4989d0 89f8 89f1"  # push rbx; mov r8, rdx; mov eax, edi; mov ecx, esi
@@ -102,33 +99,6 @@ def release_pages(address: int, size: int) -> None:
     """Takes a part of what `map_file` gave out of this process's resident memory. It can still be read."""
     skipped = address % mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(address - skipped), ctypes.c_size_t(size + skipped), mmap.MADV_DONTNEED)
-
-
-def mapped_file(address: int, size: int) -> Path | None:
-    """The file that some memory is a view of, if a write to that memory could not reach the file."""
-    for line in _read(Path("/proc/self/maps")).splitlines():
-        start, stop = (int(bound, 16) for bound in line.partition(" ")[0].split("-"))
-        if start <= address and address + size <= stop:
-            _, permissions, _, _, _, *name = line.split(maxsplit=5)
-            is_kept_apart = permissions.endswith("p") or "w" not in permissions
-            return Path(name[0]) if is_kept_apart and name and name[0].startswith("/") else None
-    return None
-
-
-def is_unwritten(address: int, size: int) -> bool:
-    """Whether each page of a private view of a file is known to be the file's still. A write puts a copy there."""
-    first, last = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE
-    try:
-        entries = os.pread(_page_table(os.getpid()), 8 * (last + 1 - first), 8 * first)
-    except OSError:
-        return False
-    return len(entries) == 8 * (last + 1 - first) and not entries[7::8].translate(None, _UNWRITTEN_PAGES)
-
-
-@cache
-def _page_table(process: int) -> int:
-    """The argument keeps a forked child from reading its parent's."""
-    return os.open("/proc/self/pagemap", os.O_RDONLY)
 
 
 def memory_file() -> IO[bytes]:

@@ -201,3 +201,99 @@ def test_a_tensor_with_the_negative_bit_is_read_as_its_values_and_never_written(
         model.run({"y": x.clone()}, out={"output": x})
     model.run({"y": x}, out={"output": (out := x.resolve_neg())})
     assert out.tolist() == [-2, -4, -6] and x.tolist() == [-1, -2, -3]
+
+
+class Weighted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3))
+
+    def forward(self, a, b):
+        return a - 2 * b + 5 * self.weight
+
+
+def test_examples_that_are_one_tensor_or_share_memory_stay_separate_inputs():
+    module, x = Weighted(), torch.randn(4)
+    for examples in ((x[:3],) * 2, (x[:3], x[1:]), (x[:3], module.weight), (module.weight,) * 2):
+        assert_matches(partial(td.interpret, td.from_torch(module, examples)), module, *torch.randn(2, 3))
+    heads, x, sizes = nn.MultiheadAttention(4, 2).eval(), torch.randn(3, 2, 4), torch.export.ShapesCollection()
+    sizes[x] = {0: Dim("length")}
+    assert_matches(td.compile(td.from_torch(heads, (x, x, x), dynamic_shapes=sizes)), heads, *torch.randn(3, 5, 2, 4))
+
+
+def test_a_program_that_has_merged_its_inputs_takes_only_equal_ones():
+    module, x, y = Weighted(), torch.tensor([1, 2, torch.nan]), torch.randn(3)
+    for examples in ((x, x), (x, module.weight)):
+        torch.export.save(program := torch.export.export(module, examples), file := io.BytesIO())
+        for each in (program, torch.export.load(file)):
+            model = td.compile(td.from_torch(each))
+            torch.testing.assert_close(run(model, *examples), [module(*examples).detach()], equal_nan=True)
+            with pytest.raises(td.InputError, match="one tensor was the example of both"):
+                model(x, y)
+
+
+BRANCHES = {
+    "more than 1": (lambda x: x - x.mean(0) if x.shape[0] > 1 else x, {0, 1}),
+    "exactly 1": (lambda x: x.T.contiguous() * (3 if x.size(1) * x.size(0) == 2 else 4), {1}),
+    "empty": (lambda x: x.sum(0) + 1 if x.numel() else x.sum(0), {0}),
+    "to no effect": (lambda x: x * 2 if x.shape[0] > 1 and x.ndim == 3 else x + 1, {0}),
+    "arithmetic": (lambda x: x.sum(0) / max(x.shape[0] - 1, 1) + min(x.shape[0], 2), set()),
+    "on data": (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), {0}),
+    "skips an expand": (
+        lambda x: x + (x.sum(0, True).expand_as(x) if x.shape[0] != 1 else x.sum(0, True)),
+        set(),
+    ),
+}
+
+
+@pytest.mark.parametrize("dim", [Dim("batch"), Dim.AUTO])
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_a_size_of_0_or_1_is_refused_only_if_the_module_tests_for_it(branch, dim):
+    function, refused = BRANCHES[branch]
+    model = td.compile(td.from_torch(function, (torch.ones(3, 2),), dynamic_shapes=({0: dim},)))
+    for batch in (0, 1, 2, 5):
+        if batch in refused:
+            with pytest.raises(td.InputError, match="another path when a size is 0 or 1"):
+                model(torch.randn(batch, 2))
+        else:
+            assert_matches(model, function, torch.randn(batch, 2))
+
+
+def test_the_least_size_that_a_program_states_is_kept():
+    def export(dim):
+        return torch.export.export(nn.ReLU(), (torch.ones(3),), dynamic_shapes=({0: dim},))
+
+    module = td.from_torch(nn.ReLU(), (torch.ones(3),), dynamic_shapes=({0: Dim("n", min=2)},))
+    for mod in (module, td.from_torch(export(Dim.AUTO))):
+        with pytest.raises(td.InputError, match="at least 2"):
+            td.interpret(mod, torch.ones(1))
+    assert td.interpret(td.from_torch(export(Dim("n", min=1))), -torch.ones(1)) == [0]
+
+
+def test_an_integer_divided_by_zero_is_an_input_error():
+    def module(x, y, z):
+        return x // y[0], x % y[1], x.fmod(y[2]), x.div(y[3], rounding_mode="trunc"), x // z.shape[0], 7 // len(y)
+
+    x, y = torch.tensor([7, -7]), torch.tensor([2, -2, 3, -3])
+    model = td.compile(td.from_torch(module, (x, y, x), dynamic_shapes=({}, {}, {0: Dim("n")})))
+    torch.testing.assert_close(run(model, x, y, x)[:-1], list(module(x, y, x)[:-1]))
+    for wrong in (*((y * (torch.arange(4) != n), x) for n in range(4)), (y, x[:0])):
+        with pytest.raises(td.InputError, match="ZeroDivisionError"):
+            model(x, *wrong)
+
+
+def test_offsets_that_torch_refuses_are_an_input_error():
+    bag, indices = nn.EmbeddingBag(5, 2), torch.arange(5)
+    model = td.compile(td.from_torch(bag, (indices, torch.tensor([0, 2, 3]))))
+    assert_matches(model, bag, indices, torch.tensor([0, 5, 5]))
+    for offsets in ([1, 2, 3], [0, 3, 2], [0, 2, 6]):
+        with pytest.raises(td.InputError, match="offsets must rise"):
+            model(indices, torch.tensor(offsets))
+
+
+def test_weights_may_be_negated_or_conjugate_views():
+    module, z = Weighted(), torch.randn(3, dtype=torch.complex128) * 1e200
+    module.register_buffer("negated", z.conj().imag)
+    module.register_buffer("conjugate", z.conj())
+    module.forward = lambda x: (x * module.negated, torch.view_as_real(x * module.conjugate), module.conjugate.abs())
+    assert_matches(td.compile(td.from_torch(module, (x := torch.randn(3).double(),))), module, x)

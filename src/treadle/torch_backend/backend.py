@@ -12,9 +12,10 @@ from torch._guards import TracingContext
 
 from treadle.errors import InputError
 from treadle.frontend.torch.support import decompositions
+from treadle.frontend.torch.whole_operators import keep_whole
 from treadle.torch_backend.gradients import for_inference
 from treadle.torch_backend.partition import split
-from treadle.torch_backend.segment import IS_WEIGHT, Segment
+from treadle.torch_backend.segment import IS_FROZEN, Segment
 
 _COMPILE_OPTIONS = ("target", "threads", "precision", "database")
 
@@ -22,14 +23,15 @@ _COMPILE_OPTIONS = ("target", "threads", "precision", "database")
 def compile_graph(
     module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """`options` are those of `treadle.compile`, and "freeze", which is False to pass the weights at every call.
+    """`options` are those of `treadle.compile`, and "freeze", the promise that the weights do not change.
 
     Each `mode` of torch's asks for speed, and there is only one way to compile.
     """
     chosen = dict(options or {})
-    freeze = chosen.pop("freeze", True)
+    freeze = chosen.pop("freeze", False)
     if unknown := [name for name in chosen if name not in _COMPILE_OPTIONS]:
         raise InputError(f"there is no option {unknown[0]!r}; the options are freeze, {', '.join(_COMPILE_OPTIONS)}")
+    keep_whole(module)
     # AOTAutograd rewrites the graph in functional operators, and itself writes the changes back to the inputs.
     lower = aot_autograd(
         fw_compiler=partial(_compile_functional, options=chosen, freeze=freeze),
@@ -42,5 +44,5 @@ def _compile_functional(module: fx.GraphModule, _: Any, options: Mapping[str, An
     facts: Any = TracingContext.get().fw_metadata
     weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices) if freeze else ()
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-        node.meta[IS_WEIGHT] = position in weights
+        node.meta[IS_FROZEN] = position in weights
     return make_boxed_func(split(module, lambda part: Segment(part, options)))

@@ -7,6 +7,7 @@ code, which must share their memory as they do in torch.
 import operator
 from collections.abc import Callable
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import fx
@@ -31,6 +32,24 @@ def _is_complex(node: fx.Node) -> bool:
     return isinstance(example := node.meta.get("val"), torch.Tensor) and example.is_complex()
 
 
+def _pass_as_real(graph: fx.Graph, placeholder: fx.Node) -> set[fx.Node]:
+    """Has a complex input, such as a table of rotations, enter as pairs of reals. Returns the nodes for torch."""
+
+    def apply(op: Any, source: fx.Node, before: fx.Node) -> fx.Node:
+        with graph.inserting_before(before):
+            node = graph.call_function(op, (source,))
+        node.meta["val"] = op(source.meta["val"])
+        return node
+
+    readers = [node for node in placeholder.users if node.op != "output" and not _is_foreign(node)]
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    resolved = apply(torch.ops.aten.resolve_conj.default, placeholder, first)
+    pairs = apply(torch.ops.aten.view_as_real.default, resolved, first)
+    for reader in readers:
+        reader.replace_input_with(placeholder, apply(torch.ops.aten.view_as_complex.default, pairs, reader))
+    return {resolved, pairs}
+
+
 def _repeat_views(graph: fx.Graph, reader: fx.Node) -> set[fx.Node]:
     """Gives `reader` its own copies of the views that it reads, right before it."""
     copies: dict[fx.Node, fx.Node] = {}
@@ -50,6 +69,8 @@ def split(module: fx.GraphModule, compile_part: Callable[[fx.GraphModule], torch
     """The graph with each run of nodes that can be compiled replaced by a call of what `compile_part` makes of it."""
     graph = module.graph
     foreign = set(filter(_is_foreign, graph.nodes))
+    for placeholder in filter(_is_complex, graph.find_nodes(op="placeholder")):
+        foreign |= _pass_as_real(graph, placeholder)
     for reader in [node for node in graph.nodes if node in foreign or node.op == "output"]:
         foreign |= _repeat_views(graph, reader)
     graph.eliminate_dead_code()

@@ -8,9 +8,10 @@ import torch
 from treadle import dtype as dt
 from treadle.frontend.emitting.composites import general_power, simple_power
 from treadle.frontend.torch.node import Node, converts
-from treadle.frontend.torch.scalars import Scalar
+from treadle.frontend.torch.scalars import ZERO_DIVISION, Scalar, require_all
 from treadle.frontend.torch.tensors import dtype_of
-from treadle.ir.graph import Value
+from treadle.ir.expr import product
+from treadle.ir.graph import Constant, Value
 
 _UNARY = {name: name for name in (
     "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf", "exp", "exp2", "expm1",
@@ -31,6 +32,14 @@ _ERFC_TAIL, _ERFC_TERMS = 3.0, 30
 """From here on, this many terms of the continued fraction are as exact as float64."""
 
 
+def _require_divisor(node: Node, dividend: Value, divisor: Value) -> None:
+    """Torch refuses to divide an integer by zero. With no elements nothing is divided."""
+    if isinstance(divisor, Constant) and divisor.numpy().all():
+        return
+    is_empty = product(node.graph.common_shape(dividend.shape, divisor.shape)) == 0
+    require_all(node.graph, node.compute("not_equal", divisor, 0), ZERO_DIVISION, unless=is_empty)
+
+
 @converts(*_UNARY)
 def _unary(node: Node, x: Value) -> Value:
     return node.emit(_UNARY[node.name], node.operand(x))
@@ -39,6 +48,8 @@ def _unary(node: Node, x: Value) -> Value:
 @converts("maximum minimum atan2", *(f"{name}.{variant}" for name in _BINARY for variant in _VARIANTS))
 def _binary(node: Node, a: Scalar, b: Scalar) -> Value:
     operands = (a, b) if node.name == "mul" else map(node.tensor, (a, b))
+    if node.name in ("fmod", "remainder") and node.dtype not in dt.FLOATS:
+        _require_divisor(node, node.tensor(a), node.tensor(b))
     return node.emit(_BINARY[node.name], *map(node.operand, operands))
 
 
@@ -51,6 +62,7 @@ def _add(node: Node, a: Scalar, b: Scalar, alpha: Scalar = 1) -> Value:
 def _divide(node: Node, dividend: Scalar, divisor: Scalar, rounding_mode: str | None = None) -> Value:
     compute, a, b = node.compute, node.operand(dividend), node.operand(divisor)
     if a.dtype not in dt.FLOATS:
+        _require_divisor(node, a, node.tensor(divisor))
         return compute("floor_divide" if rounding_mode == "floor" else "divide", a, b)
     quotient = compute("divide", a, b)
     if rounding_mode != "floor":
@@ -114,7 +126,7 @@ def _erfc(node: Node, x: Value) -> Value:
 
 
 @converts("hypot")
-def _hypotenuse(node: Node, a: Value, b: Value) -> Value:
+def hypotenuse(node: Node, a: Value, b: Value) -> Value:
     compute, sides = node.compute, [node.emit("abs", node.operand(x)) for x in (a, b)]
     long, short = compute("maximum", *sides), compute("minimum", *sides)
     ratio = compute("where", compute("equal", long, 0), 0, compute("divide", short, long))
@@ -124,7 +136,18 @@ def _hypotenuse(node: Node, a: Value, b: Value) -> Value:
 
 @converts("ldexp.Tensor")
 def _ldexp(node: Node, x: Value, exponent: Value) -> Value:
-    return node.emit("multiply", node.tensor(x, "float64"), node.emit("exp2", node.tensor(exponent, "float64")))
+    """Only a float with an integer exponent is scaled exactly. Otherwise torch's power of two may overflow."""
+    if x.dtype not in dt.FLOATS or exponent.dtype in dt.FLOATS:
+        dtype = exponent.dtype if exponent.dtype in dt.FLOATS and exponent.shape else node.dtype
+        return node.emit("multiply", node.operand(x), node.operand(node.emit("exp2", node.tensor(exponent, dtype))))
+    rest, steps = node.tensor(node.tensor(exponent, "int32"), "float64"), []
+    for _ in range(3):  # which reach from the least float64 to the greatest
+        steps.append(node.emit("clip", rest, min=-1022.0, max=1023.0))
+        rest = node.emit("subtract", rest, steps[-1])
+    x = node.tensor(x, "float64")
+    for step in reversed(steps):  # the largest last, so that only it rounds
+        x = node.emit("multiply", x, node.emit("exp2", step))
+    return x
 
 
 @converts("fmax fmin")

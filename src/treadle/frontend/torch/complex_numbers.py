@@ -7,6 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from treadle.errors import UnsupportedError
+from treadle.frontend.torch.arithmetic import hypotenuse
 from treadle.frontend.torch.node import Node, converts
 from treadle.frontend.torch.tensors import constant_of
 from treadle.ir.expr import ONE, product
@@ -76,7 +77,7 @@ def _parts(node: Node, x: Any) -> tuple[Value, Value]:
 
 
 def _magnitude(node: Node, x: Complex) -> Value:
-    return node.emit("sqrt", node.emit("add", *(node.emit("square", node.tensor(part, "float64")) for part in x.parts)))
+    return hypotenuse(node, *x.parts)
 
 
 def _multiply(node: Node, x: Any, y: Any) -> Complex:

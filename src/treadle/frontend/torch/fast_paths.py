@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from treadle.frontend.torch.whole_operators import whole_attention
+
 _KEY_PADDING = 1
 """The kind of mask that has a row for each sample. The others broadcast as they are."""
 
@@ -32,11 +34,15 @@ def _multi_head_attention(
         for x, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3))
     )
     scores = query @ key.mT * (width // heads) ** -0.5
-    if mask is not None:  # whatever is not zero hides a key, even in a mask of floats
-        hidden = mask[:, None, None] if mask_type == _KEY_PADDING and mask.ndim == 2 else mask
-        scores = scores + torch.where(hidden != 0, -math.inf, 0.0).to(scores.dtype)
-    weights = scores.softmax(-1)
-    result = functional.linear((weights @ value).transpose(1, 2).flatten(2), out_weight, out_bias)
+    if mask is None:
+        weights = scores.softmax(-1)
+        mixed = weights @ value
+    else:  # whatever is not zero hides a key, even in a mask of floats
+        visible = (mask[:, None, None] if mask_type == _KEY_PADDING and mask.ndim == 2 else mask) == 0
+        weights = torch.where(visible, scores, -math.inf).softmax(-1)
+        mixed = whole_attention(query, key, value, visible, False, None, False)
+        mixed = torch.where(visible.any(-1, keepdim=True), mixed, math.nan)  # here torch gives no zeros
+    result = functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
     return result, (weights.mean(1) if average_weights else weights) if need_weights else result.new_empty(0)
 
 

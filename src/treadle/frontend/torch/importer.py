@@ -18,6 +18,6 @@ def from_torch(
     are copied.
     """
     require_extra("torch", "torch", "from_torch")
-    from treadle.frontend.torch.programs import convert, exported
+    from treadle.frontend.torch.programs import import_program
 
-    return convert(exported(model, example_args, example_kwargs, dynamic_shapes))
+    return import_program(model, example_args, example_kwargs, dynamic_shapes)

@@ -11,8 +11,9 @@ from treadle.frontend.emitting.movement import flat, stretched
 from treadle.frontend.torch.arithmetic import common_type
 from treadle.frontend.torch.creation import filled
 from treadle.frontend.torch.node import Node, converts
-from treadle.frontend.torch.scalars import Scalar
-from treadle.ir.expr import ONE, ZERO
+from treadle.frontend.torch.scalars import Scalar, require_all
+from treadle.frontend.torch.symbols import formula_of
+from treadle.ir.expr import ONE, ZERO, Expr
 from treadle.ir.graph import Value
 from treadle.ops.axes import inverse
 
@@ -166,27 +167,21 @@ def _masked_scatter(node: Node, x: Value, mask: Value, source: Value) -> Value:
     return node.emit("where", mask, graph.respell(taken, shape), x)
 
 
-def _count_below(node: Node, boundaries: Value, x: Value, right: bool) -> Value:
-    """For each element of `x`, how many of the boundaries in the last axis come before it."""
-    column = node.graph.respell(x, [*x.shape, ONE])
-    after = node.emit("greater" if right else "greater_equal", boundaries, column)
-    return node.emit("sum", node.tensor(node.emit("logical_not", after), dt.INDEX), axis=[len(x.shape)])
-
-
 @converts("bucketize.Tensor bucketize.Scalar")
 def _bucketize(node: Node, x: Scalar, boundaries: Value, out_int32: bool, right: bool) -> Value:
-    dtype = common_type(node)
-    return _count_below(node, node.tensor(boundaries, dtype), node.tensor(x, dtype), right)
+    return _search_sorted(node, boundaries, x, out_int32, right, None, None)
 
 
 @converts("searchsorted.Tensor searchsorted.Scalar")
 def _search_sorted(
     node: Node, sequence: Value, x: Scalar, out_int32: bool, right: bool, side: str | None, sorter: Value | None
 ) -> Value:
-    """Counting needs no order, so it needs no `sorter` either."""
-    dtype, (*batch, length) = common_type(node), sequence.shape
-    rows = node.graph.respell(node.tensor(sequence, dtype), [*batch, *[ONE] * bool(batch), length])
-    return _count_below(node, rows, node.tensor(x, dtype), right or side == "right")
+    dtype = common_type(node)
+    sequence = _gather(node, sequence, -1, sorter, False) if sorter else sequence
+    rows, values = node.tensor(sequence, dtype), node.tensor(x, dtype)
+    if len(rows.shape) > 1:
+        values = node.graph.shaped(values, [*rows.shape[:-1], values.shape[-1]])
+    return node.emit("search_sorted", rows, values, right=right or side == "right")
 
 
 def _segments(node: Node, starts: Value, length: Any) -> Value:
@@ -201,6 +196,22 @@ def _repeat_interleave(node: Node, repeats: Value, output_size: Any) -> Value:
     total = node.graph.size_from(node.emit("sum", repeats))
     length = total if output_size is None else node.graph.agree(node.size(output_size), total)
     return _segments(node, node.emit("cumsum", repeats, axis=0), length)
+
+
+def _require_offsets(node: Node, offsets: Value, length: Expr) -> None:
+    graph, count = node.graph, offsets.shape[0]
+    bounds = graph.concat([filled(node, [1], 0, dt.INDEX), offsets, filled(node, [1], length, dt.INDEX)], 0)
+    steps = node.emit("subtract", graph.cut(bounds, 0, 1, count + 2), graph.cut(bounds, 0, 0, count + 1))
+    is_later = node.compute("greater", node.emit("arange", start=count + 1), 0)
+    holds = node.emit("where", is_later, node.compute("greater_equal", steps, 0), node.compute("equal", steps, 0))
+    require_all(graph, holds, "the offsets must rise from 0 to at most the number of indices", unless=count == 0)
+
+
+def _stops_at_last_offset(node: Node, mode: int, padding: int) -> bool:
+    """Only torch's fast sum does. Its other loops take the rest of the indices into the last bag, as its mean does."""
+    floats = [x for arg in node.source.all_input_nodes if (x := arg.meta["val"]).is_floating_point()]
+    has_gaps = any(formula_of(x.stride(-1)) != 1 for x in floats)
+    return mode != 2 and padding < 0 and node.dtype != "float64" and not has_gaps
 
 
 @converts("_embedding_bag _embedding_bag_forward_only")
@@ -218,20 +229,25 @@ def _embedding_bag(
 ) -> list[Value | None]:
     """The bags are numbered from 1, so that the rows which count in none have a place to go."""
     graph, length, count = node.graph, indices.shape[0], offsets.shape[0] - int(include_last_offset)
+    _require_offsets(node, offsets := node.tensor(offsets, dt.INDEX), length)
     bags = _segments(node, graph.cut(offsets, 0, 0, count), length)
     bags = node.compute("where", node.compute("equal", indices, padding), 0, bags) if padding >= 0 else bags
+    summed = bags
+    if include_last_offset and _stops_at_last_offset(node, mode, padding):
+        is_read = node.emit("less", node.emit("arange", start=length), graph.cut(offsets, 0, count, count + 1))
+        summed, indices = (node.compute("where", is_read, each, 0) for each in (bags, indices))
     rows = node.operand(_embedding(node, weight, indices))
     rows = node.emit("multiply", rows, graph.respell(node.operand(factors), [length, ONE])) if factors else rows
 
-    def folded(terms: Value, start: float, reduction: str) -> Value:
+    def folded(places: Value, terms: Value, start: float, reduction: str) -> Value:
         empty = filled(node, [count + 1, terms.shape[1]], start, terms.dtype)
-        totals = node.emit("scatter_nd", empty, graph.respell(bags, [length, ONE]), terms, reduction=reduction)
+        totals = node.emit("scatter_nd", empty, graph.respell(places, [length, ONE]), terms, reduction=reduction)
         return graph.cut(totals, 0, 1, count + 1)
 
-    kind, sizes = ("sum", "mean", "max")[mode], folded(filled(node, [length, ONE], 1, rows.dtype), 0, "add")
+    kind, sizes = ("sum", "mean", "max")[mode], folded(bags, filled(node, [length, ONE], 1, rows.dtype), 0, "add")
     if kind == "max":
-        result = node.compute("where", node.compute("equal", sizes, 0), 0, folded(rows, -math.inf, "max"))
+        result = node.compute("where", node.compute("equal", sizes, 0), 0, folded(bags, rows, -math.inf, "max"))
     else:
-        result = folded(rows, 0, "add")
+        result = folded(summed, rows, 0, "add")
         result = node.emit("divide", result, node.compute("maximum", sizes, 1)) if kind == "mean" else result
     return [result, None, None, None]

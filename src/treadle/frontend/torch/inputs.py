@@ -16,11 +16,12 @@ from treadle.frontend.torch.tensors import dtype_of, require_dense
 from treadle.ir.expr import SizeVar, as_indices
 from treadle.ir.graph import TensorType, Value
 from treadle.ir.names import NameSupply
+from treadle.ops.axes import inverse
 
 _NUMBER_TYPES = {torch.SymInt: dt.INDEX, torch.SymFloat: "float64", torch.SymBool: "bool"}
 
 
-def _given_name(size: Any) -> str | None:
+def given_name(size: Any) -> str | None:
     """That of the `torch.export.Dim`, unless the program has been through a file."""
     shapes = size.node.shape_env
     sources = shapes.var_to_sources.get(size.node.expr, ())
@@ -35,7 +36,7 @@ def _parameters(placeholders: Sequence[fx.Node]) -> dict[fx.Node, Value]:
             require_dense(example, what := f"input {node.name!r}")
             for axis, size in enumerate(example.shape):
                 if not isinstance(formula := formula_of(size), int) and formula not in sizes:
-                    sizes[formula] = SizeVar(names.fresh(_given_name(size) or f"{node.name}_dim{axis}"))
+                    sizes[formula] = SizeVar(names.fresh(given_name(size) or f"{node.name}_dim{axis}"))
             shape = as_indices(sizes.get(formula, formula) for formula in map(formula_of, example.shape))
             params[node] = Value(node.name, TensorType(shape, dtype_of(example.dtype, what)))
     for node in placeholders:
@@ -45,12 +46,25 @@ def _parameters(placeholders: Sequence[fx.Node]) -> dict[fx.Node, Value]:
     return {node: params[node] for node in placeholders if node in params}
 
 
-def open_scope(module: fx.GraphModule, constants: Mapping[fx.Node, Any]) -> tuple[Scope, dict[fx.Node, Any]]:
-    """The scope of a new graph, and what each placeholder is in it. Each parameter has its placeholder's name."""
+def _permuted(param: Value, order: Sequence[int]) -> Value:
+    return Value(param.name, TensorType(tuple(param.shape[axis] for axis in order), param.dtype))
+
+
+def open_scope(
+    module: fx.GraphModule, constants: Mapping[fx.Node, Any], orders: Mapping[fx.Node, Sequence[int]]
+) -> tuple[Scope, dict[fx.Node, Any]]:
+    """The scope of a new graph, and what each placeholder is in it. Each parameter has its placeholder's name.
+
+    A tensor in `orders` is passed with its axes in that order.
+    """
     placeholders = module.graph.find_nodes(op="placeholder")
     params = _parameters([node for node in placeholders if node not in constants])
+    params = {node: _permuted(param, orders[node]) if node in orders else param for node, param in params.items()}
     scope, args = Scope(graph := Emitter(list(params.values()))), dict(constants)
     graph.builder.sources = ("inputs",)
+    params |= {
+        node: graph.emit("permute_dims", x, inverse(orders[node])) for node, x in params.items() if node in orders
+    }
     tensors = {node: param for node, param in params.items() if isinstance(node.meta["val"], torch.Tensor)}
     pairs = [(n, size) for node, x in tensors.items() for n, size in zip(node.meta["val"].shape, x.shape) if size.vars]
     for number, size in sorted(pairs, key=lambda pair: not formula_of(pair[0]).is_Symbol):

@@ -167,7 +167,11 @@ def _unfold(node: Node, x: Value, dim: int, length: int, step: int) -> Value:
 
 @converts("tril triu")
 def _triangle(node: Node, x: Value, diagonal: Any) -> Value:
-    return node.emit(node.name, x, k=node.size(diagonal))
+    """A diagonal that comes from data must become a size, so it is counted from the lowest."""
+    rows, columns = x.shape[-2:]
+    if is_from_data(k := as_index(diagonal)):
+        k = node.size(minimum(maximum(k, -rows), columns) + rows) - rows
+    return node.emit(node.name, x, k=k)
 
 
 def _sides(x: Value, pads: Sequence[Any]) -> list[Expr]:

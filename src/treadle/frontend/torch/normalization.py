@@ -9,7 +9,7 @@ from treadle.frontend.torch.creation import filled
 from treadle.frontend.torch.node import Node, converts
 from treadle.frontend.torch.reductions import moments
 from treadle.ir.expr import ONE, product
-from treadle.ir.graph import Value
+from treadle.ir.graph import Constant, Value
 from treadle.ops.masking import zero_where_hidden
 
 Results = tuple[Value | None, ...]
@@ -67,7 +67,14 @@ def _batch_norm(
     x = with_channels(node.graph, x, mean.shape[0])
     parameters, nothing = _scale_and_shift(node, x.shape[1:2], weight, bias), filled(node, [0], 0)
     epsilon = node.constant(eps, "eps")
-    return node.emit("nn.batch_norm", x, *parameters, mean, variance, axis=1, epsilon=epsilon), nothing, nothing
+    if all(isinstance(each, Constant) for each in (weight, bias, mean, variance) if each):
+        return node.emit("nn.batch_norm", x, *parameters, mean, variance, axis=1, epsilon=epsilon), nothing, nothing
+    # Nothing can be folded into the weights before it, but elementwise operators still join their kernel.
+    x, scale, shift, mean, variance = (node.tensor(each, node.wide) for each in (x, *parameters, mean, variance))
+    scale = node.emit("divide", scale, node.emit("sqrt", node.compute("add", variance, epsilon)))
+    for op, parameter in (("subtract", mean), ("multiply", scale), ("add", shift)):
+        x = node.emit(op, x, node.graph.reshape(parameter, [-1, *[1] * len(x.shape[2:])]))
+    return x, nothing, nothing
 
 
 @converts("_native_batch_norm_legit.no_stats")

@@ -85,7 +85,7 @@ def _adaptive_average_pool(node: Node, x: Value, output: list[Any]) -> Value:
 
 @converts("adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_max_pool(node: Node, x: Value, output: list[Any]) -> tuple[Value, Value]:
-    """One axis at a time from the last, so that of equal pixels the first is found."""
+    """One axis at a time from the last, so that of equal pixels the first is found. Of NaNs it is the last."""
     graph, (images, rank) = node.graph, _batched(node, x)
     numbers = graph.respell(node.emit("arange", start=product(images.shape[2:])), images.shape[2:])
     places = node.emit("broadcast_to", numbers, shape=images.shape)
@@ -94,4 +94,6 @@ def _adaptive_max_pool(node: Node, x: Value, output: list[Any]) -> tuple[Value, 
         windows, candidates = (node.emit("take", each, pixels, axis=axis) for each in (images, places))
         images, best = node.emit("max", windows, axis=[axis + 1]), node.emit("argmax", windows, axis + 1, True)
         places = graph.respell(node.emit("gather_elements", candidates, best, axis=axis + 1), images.shape)
+        last_nan = node.emit("max", node.compute("where", node.emit("isnan", windows), candidates, -1), axis=[axis + 1])
+        places = node.emit("where", node.emit("isnan", images), last_nan, places)
     return _like(node, images, x), _like(node, places, x)

@@ -9,6 +9,7 @@ from treadle.errors import UnsupportedError
 from treadle.frontend.emitting.composites import attention_mask, einsum, matrix_product
 from treadle.frontend.emitting.movement import stretched, transposed, with_channels
 from treadle.frontend.torch.creation import filled
+from treadle.frontend.torch.masks import mask_of_scores, mask_of_weights, with_selection
 from treadle.frontend.torch.node import Node, converts, is_number
 from treadle.frontend.torch.scalars import Scalar
 from treadle.ir.expr import ONE, product
@@ -19,6 +20,9 @@ from treadle.ops.windows import per_axis
 
 @converts("mm bmm matmul mv dot")
 def _matmul(node: Node, a: Value, b: Value) -> Value:
+    if node.name == "bmm" and (source := mask_of_weights(node.source.all_input_nodes[0])):
+        masks = attention_mask(node.graph, a, with_selection(node, source, node.scope.values[source]))
+        return masks.on_values(partial(matrix_product, node.graph, a), b)
     return matrix_product(node.graph, a, b)
 
 
@@ -26,6 +30,8 @@ def _matmul(node: Node, a: Value, b: Value) -> Value:
 def _add_product(node: Node, bias: Value, a: Value, b: Value, beta: Scalar, alpha: Scalar) -> Value:
     """With a `beta` of 0, not even a NaN in the bias counts."""
     result = matrix_product(node.graph, a, b, node.wide)
+    if source := mask_of_scores(node.source):
+        return attention_mask(node.graph, result, with_selection(node, source, bias)).on_scores(result)
     result = node.scaled(node.emit("sum", result, axis=[0]) if node.name == "addbmm" else result, alpha)
     return result if is_number(beta, 0) else node.emit("add", result, node.scaled(node.operand(bias), beta))
 
@@ -55,7 +61,7 @@ def _for_each_head(node: Node, x: Value, query: Value) -> Value:
 
 
 @converts("scaled_dot_product_attention")
-def _attention(
+def attention(
     node: Node,
     query: Value,
     key: Value,
@@ -76,7 +82,8 @@ def _attention(
     scores = graph.conform(scores, [*batch, *scores.shape[-2:]])
     value = graph.conform(value, [*batch, scores.shape[-1], value.shape[-1]])
     earlier = [node.emit("tril", filled(node, scores.shape[-2:], True, "bool"))] if is_causal else []
-    masks = attention_mask(graph, scores, [*filter(None, [mask]), *earlier])
+    given = with_selection(node, node.source.kwargs.get("attn_mask") or node.source.args[3], mask) if mask else []
+    masks = attention_mask(graph, scores, [*given, *earlier])
     weights = node.emit("nn.softmax", masks.on_scores(scores), axis=-1)
     result = masks.on_values(partial(matrix_product, graph, weights), value)
     return masks.zero_hidden_rows(result) if mask else result
@@ -86,7 +93,7 @@ def _attention(
 def _flash_attention(
     node: Node, query: Value, key: Value, value: Value, dropout: float, causal: bool, attn_mask: Any, scale: Any
 ) -> tuple[Value, None]:
-    return _attention(node, query, key, value, attn_mask, dropout, causal, scale, True), None
+    return attention(node, query, key, value, attn_mask, dropout, causal, scale, True), None
 
 
 @converts("convolution")

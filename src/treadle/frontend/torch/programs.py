@@ -1,4 +1,4 @@
-"""Converting an exported program: its weights, what it assumes of its inputs, its graph and its outputs."""
+"""Converting an exported program: its weights, its graph and its outputs."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -12,22 +12,22 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from treadle.errors import InputError, ModelError, UnsupportedError
-from treadle.frontend.emitting.emitter import as_text
+from treadle.frontend.torch.assumptions import (
+    require_assumptions,
+    require_guard,
+    require_least_sizes,
+    require_merged_inputs,
+)
 from treadle.frontend.torch.complex_numbers import weight_of
 from treadle.frontend.torch.inputs import open_scope
 from treadle.frontend.torch.outputs import finish
 from treadle.frontend.torch.recurrent import WholeLayers
-from treadle.frontend.torch.scope import Scope
+from treadle.frontend.torch.small_sizes import condition_on_sizes
 from treadle.frontend.torch.support import decompositions, require_supported
-from treadle.frontend.torch.symbols import NotUnderstood, evaluate
-from treadle.ir.expr import as_expr
 from treadle.ir.graph import Value
 from treadle.ir.module import Module
-from treadle.ops.slicing import BEYOND_ANY_SIZE
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-_LEAST_TRACED_SIZE = 2
-"""Torch traces as if each size were at least this, and lets the program run on less."""
 
 
 def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
@@ -36,22 +36,30 @@ def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
     return module
 
 
-def exported(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
+def import_program(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Module:
     if isinstance(model, ExportedProgram):
         if kwargs is not None or dynamic_shapes is not None:
             raise InputError(
                 "an ExportedProgram has its inputs already; give example_kwargs and dynamic_shapes to export"
             )
-        return model
+        return _convert(model, None)
     if not callable(model):
         raise ModelError(f"expected a torch module, a function or an ExportedProgram, not {type(model).__name__}")
     if args is None and kwargs is None:
         raise InputError("a module is traced on example arguments: from_torch(module, (x,))")
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
     module = model if isinstance(model, torch.nn.Module) else _as_module(model)
+    return _convert(_exported(module, args, dict(kwargs or {}), dynamic_shapes), module)
+
+
+def _exported(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    """On copies of the examples, since torch takes a tensor that it meets twice for one input."""
     try:
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # which knows the examples by their identity
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
         with torch.no_grad(), WholeLayers():
-            return torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+            args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:  # which may be anything that the module's own code raises
         raise ModelError(f"torch.export cannot trace the module on these arguments: {error}") from error
 
@@ -93,43 +101,6 @@ def _weights(program: ExportedProgram) -> dict[fx.Node, Value | None]:
     return weights
 
 
-def _spellings(program: ExportedProgram) -> Iterator[list[str]]:
-    """For each of the user's inputs, the ways in which torch's guards may refer to it."""
-    names = program.module_call_graph[0].signature.forward_arg_names or ()
-    spec: Any = program.call_spec.in_spec
-    leaves: Any = pytree.tree_leaves_with_path(spec.unflatten(range(spec.num_leaves)))
-    for number, (path, _) in enumerate(leaves):
-        side, argument, *rest = path
-        is_keyword = bool(side.idx)
-        spellings = [f"['flat_args'][{number}]", f"['{'kwargs' if is_keyword else 'args'}']{pytree.keystr(path[1:])}"]
-        name = argument.key if is_keyword else names[argument.idx] if argument.idx < len(names) else ""
-        stem, _, index = name.rpartition("_")  # `*inputs` are named inputs_0, inputs_1 and so on
-        spellings += [f"[{start}]{pytree.keystr(tuple(rest))}" for start in (repr(name), f"{stem!r}][{index}")]
-        yield [f"L{spelling}" for spelling in spellings]
-
-
-def _require_assumptions(program: ExportedProgram, scope: Scope, inputs: list[Any]) -> None:
-    """The program is the path that the module took on its example, and holds only for sizes that take the same."""
-    graph = scope.graph
-    graph.builder.sources = ("inputs",)
-    for symbol, bounds in program.range_constraints.items():
-        if (size := scope.symbols.values.get(str(symbol))) is not None:
-            if bounds.lower.is_Integer and (low := int(bounds.lower)) > _LEAST_TRACED_SIZE:
-                graph.require(size >= low, f"{size} is {{0}}, but was exported to be at least {low}", size)
-            if bounds.upper.is_Integer and (high := int(bounds.upper)) < BEYOND_ANY_SIZE:
-                graph.require(size <= high, f"{size} is {{0}}, but was exported to be at most {high}", size)
-    if guards := getattr(program, "_guards_code", ()):
-        names = {name: value for spellings, value in zip(_spellings(program), inputs) for name in spellings}
-        for guard in guards:
-            try:
-                holds = as_expr(evaluate(graph, guard, names))
-            except NotUnderstood as error:
-                raise UnsupportedError(
-                    f"the program holds only if {guard}, in which {error} is not understood"
-                ) from None
-            graph.require(holds, f"the program was exported only for sizes with {as_text(guard)}")
-
-
 def _output_names(spec: Any, prefix: str = "") -> Iterator[str]:
     """The keys and the positions on the way to each leaf."""
     if spec.is_leaf():
@@ -142,13 +113,22 @@ def _output_names(spec: Any, prefix: str = "") -> Iterator[str]:
         yield from _output_names(child, f"{prefix}.{key}" if prefix else key)
 
 
-def convert(original: ExportedProgram) -> Module:
+def _convert(original: ExportedProgram, module: torch.nn.Module | None) -> Module:
+    """`module` is what the program was exported from, if that is known."""
+    condition = None if module is None else condition_on_sizes(module, original)
     program = _functional(original)
     require_supported(program.graph_module)
     weights = _weights(program)
-    scope, args = open_scope(program.graph_module, weights)
+    scope, args = open_scope(program.graph_module, weights, {})
+    inputs = [value for node, value in args.items() if node not in weights]
+    scope.graph.builder.sources = ("inputs",)
     for each in (original, program):  # the first may come from a file, and the second has assumed more
-        _require_assumptions(each, scope, [value for node, value in args.items() if node not in weights])
+        require_assumptions(each, scope, inputs)
+    require_least_sizes(original, scope, is_probed=module is not None)
+    require_merged_inputs(original, scope, inputs)
+    if condition:
+        message = "the module takes another path when a size is 0 or 1; for such a size, import it with that size fixed"
+        require_guard(original, scope, inputs, condition, message)
     results = zip(scope.convert(program.graph_module, list(args.values())), program.graph_signature.output_specs)
     returned = [result for result, spec in results if spec.kind is OutputKind.USER_OUTPUT]
     outputs = [(name or "output", x) for name, x in zip(_output_names(program.call_spec.out_spec), returned)]

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from treadle import dtype as dt
+from treadle.arith.analyzer import prove
 from treadle.frontend.emitting.composites import require_extremes, top_k
 from treadle.frontend.emitting.movement import flat
 from treadle.frontend.torch.arithmetic import power
@@ -137,5 +138,7 @@ def _median(node: Node, x: Value, dim: int | None = None, keepdim: bool = False)
     length, compute = x.shape[axis], node.compute
     numbers = node.emit("sum", node.tensor(node.emit("equal", x, x), dt.INDEX), axis=[axis], keepdims=True)
     rank = compute("where", compute("less", numbers, length), numbers, (length - 1) // 2)
+    if dim is None and x.dtype in dt.FLOATS and not prove(length > 0):  # the median of nothing is NaN
+        x = node.emit("nn.pad", x, pad_width=(0, 1), pad_value=math.nan)
     found = _ranked(node, x, axis, rank, keepdim)
     return found[0] if dim is None else found

@@ -52,7 +52,7 @@ def _ignores_scale(node: Node, x: Value, counts: Sequence[Expr], axis: int) -> E
 
 
 @converts(*_NEAREST, *(f"{name}.vec" for name in _NEAREST))
-def _nearest(node: Node, x: Value, sizes: list[Any] | None, *scales: Any) -> Value:
+def nearest(node: Node, x: Value, sizes: list[Any] | None, *scales: Any) -> Value:
     counts, factors = _targets(node, x, sizes, scales)
     if len(counts) == 2 and all(map(_is_exact, x.shape[2:], counts, factors)):
         options = {"coordinate_transformation_mode": "asymmetric", "rounding_method": "floor"}

@@ -14,7 +14,7 @@ import torch
 from treadle import dtype as dt
 from treadle.frontend.emitting.emitter import Emitter
 from treadle.frontend.emitting.folding import scalar
-from treadle.ir.expr import Expr, as_expr, maximum, minimum, product, select
+from treadle.ir.expr import FALSE, Expr, as_expr, maximum, minimum, product, select
 from treadle.ir.graph import Value
 
 Scalar = bool | int | float | Expr | Value
@@ -51,6 +51,8 @@ _ROUNDINGS: dict[Any, str] = {
 }  # fmt: skip
 
 FUNCTIONS = {*_ON_INTEGERS, *_ON_FLOATS, torch.sym_float, torch.sym_sum}
+DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
+ZERO_DIVISION = "ZeroDivisionError: a divisor is zero"
 
 
 def as_tensor(graph: Emitter, number: Scalar, dtype: str) -> Value:
@@ -66,6 +68,12 @@ def item(graph: Emitter, tensor: Value) -> Scalar:
     if tensor.dtype in dt.FLOATS:
         return graph.cast(tensor, "float64")
     return next(iter(graph.integers(tensor) or ()))
+
+
+def require_all(graph: Emitter, conditions: Value, message: str, unless: Expr = FALSE) -> None:
+    """Ends the call with an `InputError` if any of the conditions is false."""
+    holds: Any = item(graph, graph.emit("min", conditions) if conditions.shape else conditions)
+    graph.require(holds | unless, message)
 
 
 def apply(graph: Emitter, function: Any, *operands: Any) -> Scalar:

@@ -67,6 +67,8 @@ class Scope:
                 )
             return args[0][args[1]]
         node = Node(source, self)
+        if source.target in scalars.DIVISIONS and isinstance(args[1], Expr):
+            self.graph.require(args[1] != 0, scalars.ZERO_DIVISION)
         if source.target in scalars.FUNCTIONS:
             return self._fitted(node, scalars.apply(self.graph, source.target, *args), node.examples[0])
         converter = CONVERTERS[source.target]

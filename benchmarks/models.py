@@ -36,11 +36,11 @@ def fetch(name: str, folder: Path = FOLDER) -> Path:
         _write_model(name, partial)
         partial.replace(model)
     if not inputs.exists():
-        np.savez(inputs, **_feeds(name))
+        np.savez(inputs, **feeds_for(name))
     return model
 
 
-def _feeds(name: str) -> dict[str, np.ndarray]:
+def feeds_for(name: str) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)
 
     def noise(*shape: int) -> np.ndarray:
@@ -50,7 +50,7 @@ def _feeds(name: str) -> dict[str, np.ndarray]:
         return rng.integers(1000, 20000, (1, count))
 
     if name.endswith("_batch8"):
-        return {key: array.repeat(8, 0) for key, array in _feeds(name.removesuffix("_batch8")).items()}
+        return {key: array.repeat(8, 0) for key, array in feeds_for(name.removesuffix("_batch8")).items()}
     match name:
         case "minilm" | "minilm_int8" | "bert":
             ids, mask = tokens(TOKENS), (np.arange(TOKENS) < TOKENS - PADDING).astype(np.int64)[None]
@@ -81,11 +81,11 @@ def _write_model(name: str, path: Path) -> None:
 
         shutil.copyfile(hf_hub_download(*DOWNLOADS[network]), path)
     elif name in QUANTIZED:
-        _quantize(fetch(QUANTIZED[name], path.parent), _feeds(name), path)
+        _quantize(fetch(QUANTIZED[name], path.parent), feeds_for(name), path)
     else:
         import networks
 
-        networks.export(network, _feeds(name), path)
+        networks.export(network, feeds_for(name), path)
 
 
 def _quantize(source: Path, feeds: dict[str, np.ndarray], path: Path) -> None:

@@ -135,14 +135,18 @@ def memory_limit(path: Path) -> float:
     return 1.5 * weights + 300 * MEGABYTE
 
 
-def describe_machine(peers: list[str], options: argparse.Namespace) -> str:
+def describe_processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     flags = facts.get("flags", "").split()
     vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "no AVX2"
+    return f"{facts.get('model name', 'Unknown CPU')} ({vectors})"
+
+
+def describe_machine(peers: list[str], options: argparse.Namespace) -> str:
     versions = ", ".join(f"{TITLES[name]} {importlib.metadata.version(name)}" for name in peers)
     return (
-        f"{facts.get('model name', 'Unknown CPU')} ({vectors}), {options.threads} threads, {options.precision}, "
+        f"{describe_processor()}, {options.threads} threads, {options.precision}, "
         f"target `{options.target}`, medians of {options.rounds} turns. {versions}."
     )
 

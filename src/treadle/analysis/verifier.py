@@ -1,5 +1,6 @@
 """Checking that a function is well formed, and that what it declares about itself is true."""
 
+from itertools import combinations
 from typing import NoReturn
 
 from treadle import dtype as dt
@@ -9,13 +10,13 @@ from treadle.analysis.naming import naming_faults
 from treadle.analysis.regions import undeclared_access
 from treadle.analysis.scoping import check_scopes
 from treadle.analysis.sites import Site
-from treadle.arith.analyzer import prove
+from treadle.arith.analyzer import Analyzer, prove
 from treadle.errors import ScriptError, within_the_stack
-from treadle.ir.expr import Buffer, Const, Expr, Var, static
+from treadle.ir.expr import Buffer, Const, Expr, Var, conjunction, static
 from treadle.ir.graph import FRESH_SEED, Binding, Graph, KernelCall, TensorType
 from treadle.ir.module import Module
 from treadle.ir.printer import print_script
-from treadle.ir.stmt import SCHEDULED, AxisKind, Block, For, PrimFunc, Stmt, Store
+from treadle.ir.stmt import SCHEDULED, Allocate, AxisKind, Block, For, PrimFunc, Stmt, Store
 from treadle.ir.visit import blocks_in, bodies, same, substitute, walk
 
 DEEPEST_NESTING = 160  # lowering takes five of Python's 1,000 frames for each level
@@ -64,6 +65,10 @@ def _verify_func(func: PrimFunc) -> None:
             )
     if fault := next(naming_faults(func), None):
         _fail(func, *fault)
+    for stmt in walk(func.body):
+        if isinstance(stmt, Allocate) and not _is_laid_out_apart(stmt.buffer):
+            layout = f"the strides and offset of {stmt.buffer.name}"
+            _fail(func, stmt, f"{layout} may put elements in one place, or before its start; leave them out")
     for block in blocks_in(func.body):
         _check_axes(func, footprint(func), block)
         _check_matches(func, block)
@@ -71,6 +76,17 @@ def _verify_func(func: PrimFunc) -> None:
             _fail(func, block, f'block "{block.name}" {fault_in_regions}; fix or drop it')
     if race := first_race(func):
         _fail(func, race[0], _describe_race(*race))
+
+
+def _is_laid_out_apart(buffer: Buffer) -> bool:
+    """Of any two axes, one steps over the whole of the other."""
+    if not buffer.strides and buffer.elem_offset is None:
+        return True
+    holds = Analyzer().assuming(conjunction(size > 0 for size in buffer.shape)).prove
+    axes = [(size, stride) for size, stride in zip(buffer.shape, buffer.strides or ()) if not holds(size <= 1)]
+    are_nested = all(holds(s >= t * n) or holds(t >= s * m) for (m, s), (n, t) in combinations(axes, 2))
+    is_after_start = buffer.elem_offset is None or holds(buffer.elem_offset >= 0)
+    return are_nested and is_after_start and all(holds(stride > 0) for _, stride in axes)
 
 
 def _describe_race(loop: For, dependence: Dependence) -> str:

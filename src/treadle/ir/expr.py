@@ -564,13 +564,16 @@ def select(condition: Any, then: Any, otherwise: Any) -> Expr:
 
 
 def call(op: str, *args: Any) -> Expr:
-    """One of `FLOAT_FUNCTIONS`, whose integer arguments become float32, or `neg`, `abs` or `not`."""
+    """One of `FLOAT_FUNCTIONS`, or `neg`, `abs` or `not`.
+
+    Integer arguments become float32. Those of `pow` become float64, which holds a whole power exactly.
+    """
     if len(args) != FLOAT_FUNCTIONS.get(op, 1):
         raise ScriptError(f"{op} takes {FLOAT_FUNCTIONS.get(op, 1)} argument(s), not {len(args)}")
     operands = _unify(*args) if len(args) == 2 else (as_expr(args[0]),)
     x = operands[0]
     if op in FLOAT_FUNCTIONS:
-        dtype = x.dtype if x.dtype in dt.FLOATS else "float32"
+        dtype = x.dtype if x.dtype in dt.FLOATS else "float64" if op == "pow" else "float32"
         return Call(op, [cast(operand, dtype) for operand in operands], dtype)
     if op == "not" and x.dtype == "bool":
         return Const(not x.value, "bool") if isinstance(x, Const) else Call(op, operands, "bool")

@@ -11,6 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 from treadle import dtype as dt
+from treadle.analysis.structure import loads_in
 from treadle.errors import ScriptError
 from treadle.ir.expr import ZERO, Buffer, Call, Expr, Load, SizeVar, Text, Var, cast, only_of_sizes
 from treadle.ir.stmt import (
@@ -38,6 +39,7 @@ from treadle.script.forms import Alias, Allocation, Declaration, Directive, Iter
 from treadle.script.function_parser import FunctionParser
 from treadle.script.layouts import makes_buffer, names_in_layouts
 from treadle.script.macros import MAX_MACRO_DEPTH, MacroCall
+from treadle.script.overwrites import is_used_after_write
 from treadle.script.sandbox import Sandbox
 from treadle.script.scalar_vocabulary import ScalarType
 from treadle.script.source import Source
@@ -235,7 +237,17 @@ class KernelParser(FunctionParser):
             self._emit(Store(element.buffer, element.indices, cast(value, element.dtype)))
             return
         for name, item in self.unpack(target, value.value if isinstance(value, Alias) else value):
+            if isinstance(item, tuple | list) and not isinstance(value, Alias):
+                read = {load.buffer for load in loads_in(*_expressions(item))}
+                known_as = [known for known, each in self.names.items() if isinstance(each, Buffer) and each in read]
+                if read and is_used_after_write(self.source.tree, target, name, known_as):
+                    item = self._read_now(name, item)
             self.names[name] = item if isinstance(value, Alias) else self._define(name, item)
+
+    def _read_now(self, name: str, item: Any) -> Any:
+        if isinstance(item, tuple | list):
+            return type(item)(self._read_now(f"{name}_{position}", each) for position, each in enumerate(item))
+        return self._let(Var(name, item.dtype), item) if isinstance(item, Expr) and not item.pure else item
 
     def _define(self, name: str, value: Any) -> Any:
         """What `name` stands for after `name = value`."""
@@ -351,6 +363,12 @@ class KernelParser(FunctionParser):
             self._annotations.update(block.annotations)
         else:
             self._emit(block)
+
+
+def _expressions(item: Any) -> list[Expr]:
+    if isinstance(item, tuple | list):
+        return [expr for each in item for expr in _expressions(each)]
+    return [item] if isinstance(item, Expr) else []
 
 
 def _as_buffer(name: str) -> str:

@@ -113,7 +113,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: partial(binary, op) for name, op in _BINARY_SPELLINGS.items()},
     "pow": functions.power,
     "fabs": functions.abs,
-    "exp10": partial(functions.power, 10),
+    "exp10": partial(functions.power, 10.0),
     "fma": lambda x, y, z: binary("*", x, y) + z,
     "Select": expr.select,
     "Not": lambda x: call("not", expr.cast(x, "bool")),

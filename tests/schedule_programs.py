@@ -44,11 +44,16 @@ def matmul(rows=7, columns=6, depth=5):
 
 
 def results(run, func, n):
-    """What the parameters hold after a call on small whole numbers, outputs included."""
+    """What the parameters hold after a call on small whole numbers, outputs included; or that a sum is refused."""
     random, sizes = np.random.default_rng(n), dict.fromkeys(func.implicit_sizes, Const(n))
     shapes = [[int(substitute(size, sizes)) for size in buffer.shape] for buffer in func.buffers]
     arrays = [random.integers(0, 5, shape).astype(buffer.dtype) for buffer, shape in zip(func.buffers, shapes)]
-    run(*arrays)
+    try:
+        run(*arrays)
+    except td.InputError as error:
+        if "reduced over is 0" not in str(error):
+            raise
+        return [str(error)] * len(arrays)
     return arrays
 
 

@@ -159,7 +159,7 @@ def test_reorder_of_what_only_looks_like_a_sum(name, block):
 
 
 @pytest.mark.parametrize(("name", "block"), [("symbolic_matmul", "D"), ("empty", "S"), ("triangle", "S")])
-def test_an_empty_sum_runs_no_init_after_decomposing_either(name, block):
+def test_an_empty_sum_is_the_same_after_decomposing(name, block):
     sch = start(name)
     sch.decompose_reduction(block, sch.get_loops(block)[0])
     check(sch)

@@ -1,7 +1,7 @@
 """What is known about indices at one point of a program: simplification, bounds and proofs.
 
-Arithmetic that is `exact` is taken not to overflow. Any other may wrap, so only its sums and products are
-rearranged, which wrapping does not change, and comparisons of it are left as they are.
+Arithmetic that is `exact` is taken not to overflow, which `analysis.wrapping` sees to. Any other may wrap, so only its
+sums and products are rearranged, which wrapping does not change, and comparisons of it are left as they are.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from treadle.analysis.edge_cases import with_edge_cases
 from treadle.analysis.verifier import verify
 from treadle.database.traces import require_same_parameters
 from treadle.driver import cache
@@ -30,7 +31,8 @@ def replace_kernel(contents: Contents, name: str, schedule: Schedule | Module | 
     known_as, func = (name, source[name]) if isinstance(source, Module) and name in source else only_function(source)
     if isinstance(schedule, Schedule):
         require_same_parameters(schedule, known_as)
-    mod = contents.mod.with_func(name, func.with_attr("fused_ops", old.ops))
+    verify(func)
+    mod = contents.mod.with_func(name, with_edge_cases(func).with_attr("fused_ops", old.ops))
     _verify_with_its_call(mod, name)
     assembler = Assembler(mod, _scheduler(contents, threads), reused=_all_but(contents, name))
     if isinstance(schedule, Schedule) and func.is_scheduled:

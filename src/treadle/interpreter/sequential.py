@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.analysis.empty_sums import guard_empty_sums
 from treadle.errors import InputError, ScriptError, UnsupportedError
 from treadle.interpreter.arguments import bind, failure
 from treadle.interpreter.scalars import operation, scalar, undefined
@@ -43,7 +44,7 @@ def run_func(func: PrimFunc, args: Sequence[Any]) -> None:
     compiler = _Compiler()
     given = {compiler.declare(buffer): array for buffer, array in arrays.items()}
     given |= {compiler.declare(var): scalar(value, var.dtype) for var, value in sizes.items()}
-    code = compiler.body(func.body)
+    code = compiler.body(guard_empty_sums(func).body)
     for buffer, array in arrays.items():
         if buffer in compiler.written:
             if not array.flags.writeable:

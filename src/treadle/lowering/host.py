@@ -13,7 +13,7 @@ from treadle import dtype as dt
 from treadle.analysis.accesses import written_buffers
 from treadle.errors import UnsupportedError
 from treadle.ir.expr import ZERO, Buffer, Const, Expr, SizeVar, Var
-from treadle.ir.graph import Constant, Graph, KernelCall
+from treadle.ir.graph import LARGEST_SIZE, Constant, Graph, KernelCall
 from treadle.ir.names import NameSupply
 from treadle.ir.stmt import Allocate, Assert, Let, PrimFunc, Stmt, Store
 from treadle.lowering.launches import Launch, Place, products_in
@@ -34,9 +34,10 @@ def host_for_func(func: PrimFunc, name: str) -> Host:
     integers = [param for param in func.params if isinstance(param, Var) and param.dtype in dt.INTEGERS]
     sizes = [*func.implicit_sizes, *integers]
     checks = [
-        Assert(size >= 0, f"{size.name} is {{0}}, but cannot be negative", (size,))
+        Assert(condition, f"{size.name} is {{0}}, but cannot be {fault}", (size,))
         for size in sizes
         if isinstance(size, SizeVar)
+        for condition, fault in ((size >= 0, "negative"), (size <= LARGEST_SIZE, f"more than {LARGEST_SIZE}"))
     ]
     written = set(written_buffers(func.body))
     return _host(name, func, func.params, written, checks, func.attrs["workspace"], f"{name}_measure")

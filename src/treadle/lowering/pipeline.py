@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from treadle.analysis.edge_cases import with_edge_cases
 from treadle.arith.analyzer import Analyzer
 from treadle.errors import within_the_stack
 from treadle.ir.stmt import Body, PrimFunc
@@ -27,6 +28,7 @@ def lower(func: PrimFunc) -> PrimFunc:
 
     Its attribute "workspace" is how many bytes of scratch memory a call needs.
     """
+    func = with_edge_cases(func)
     run = Steps(func)
     func = run(shapes_in_loops, func)
     plan = plan_compaction(func)  # on the very blocks that were verified, so that it finds the same proofs

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from random import Random
 from typing import Any, ParamSpec, Self, TypeVar
 
+from treadle.analysis.edge_cases import with_edge_cases
 from treadle.analysis.naming import naming_faults
 from treadle.analysis.regions import with_regions
 from treadle.analysis.verifier import first_race, verify
@@ -165,7 +166,8 @@ class ScheduleState:
     @contextmanager
     def atomically(self) -> Iterator[None]:
         """If a `ScheduleError` ends the `with` statement, all the steps in it are undone."""
-        before = vars(self) | {name: copy.copy(vars(self)[name]) for name in ("_steps", "_handles", "_removed_by")}
+        changing = "_steps", "_handles", "_removed_by", "_verified"
+        before = vars(self) | {name: copy.copy(vars(self)[name]) for name in changing}
         try:
             yield
         except ScheduleError:
@@ -212,7 +214,7 @@ class ScheduleState:
         return True
 
     def _name(self, given: str | None = None) -> str:
-        """The function to work on, verified the first time."""
+        """The function to work on. The first time, it is verified and has its edge cases spelled out."""
         kernels = [name for name, func in self._mod.functions.items() if isinstance(func, PrimFunc)]
         sole = "main" if "main" in kernels else kernels[0] if len(kernels) == 1 else None
         name = (self._function or sole) if given is None else given
@@ -223,6 +225,8 @@ class ScheduleState:
         if name not in self._verified:
             verify(self._mod[name])
             self._verified.add(name)
+            if (explicit := with_edge_cases(self._mod[name])) is not self._mod[name]:
+                self._mod = self._mod.with_func(name, explicit)
         return name
 
     def _blocks(self, function: str) -> list[Block]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from treadle.analysis.empty_sums import require_terms
 from treadle.arith.analyzer import Analyzer
 from treadle.errors import ScriptError
 from treadle.ir.expr import (
@@ -66,17 +67,13 @@ def create_prim_func(ops: Sequence[Tensor | Var]) -> PrimFunc:
 
 def _refuse_empty_sums(stages: Sequence[ComputeOp], params: Sequence[Tensor]) -> list[Assert]:
     """A block's init runs in the first step of its sum, so a symbolic size of 0 would leave a result unwritten."""
-    checks = {}
+    checks: dict[Expr, Assert] = {}
     results = [product(tensor.shape) for tensor in params if not isinstance(tensor.op, PlaceholderOp)]
     for stage in stages:
         for size in (axis.dom.extent for axis in stage.reduce_axis):
-            if size.vars and only_of_sizes(size):
-                idle = (product(stage.outputs[0].shape) == 0) | conjunction(result == 0 for result in results)
-                counts = [product(stage.outputs[0].shape), *(results if len(results) == 1 else ())]
-                if not Analyzer().assuming(conjunction(count > 0 for count in counts)).prove(size > 0):
-                    checks[size, idle] = Assert(
-                        (size > 0) | idle, "a symbolic size that is reduced over is {0}", (size,)
-                    )
+            is_symbolic = size.vars and only_of_sizes(size)
+            if is_symbolic and (check := require_terms(size, product(stage.outputs[0].shape), results)):
+                checks[check.condition] = check
     return list(checks.values())
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from treadle.analysis.accesses import footprint
+from treadle.analysis.edge_cases import with_edge_cases
 from treadle.analysis.structure import is_hint
 from treadle.arith.analyzer import Analyzer, simplify
 from treadle.ir.expr import ZERO, Buffer, Expr, Var
@@ -31,6 +32,7 @@ from treadle.target.gpu import GPUTarget
 
 def lower_for_gpu(func: PrimFunc, target: GPUTarget) -> PrimFunc:
     """Its attribute "workspace" is how many bytes of the device's memory a call needs for its intermediates."""
+    func = with_edge_cases(func)
     run = Steps(func)
     func = run(shapes_in_loops, func)
     func = replace(func, body=run(reduce_across_threads, map_statements(func.body, _without_prefetch)))

@@ -95,7 +95,7 @@ def test_a_function_s_space_is_walked_once_and_then_known_to_be_exhausted():
 
 
 def test_evolution_under_the_cost_model_finds_better_than_chance():
-    pytest.importorskip("xgboost")
+    pytest.importorskip("sklearn")
 
     def best_of_48(seed, model):
         tree, random, measured = DecisionTree(), Random(seed), []

@@ -21,7 +21,7 @@ QUICK = {"workers": 1, "strategy": "random", "seed": 0, "progress": False}
 
 
 def test_a_search_records_checked_trials_and_resumes(tmp_path):
-    pytest.importorskip("xgboost")
+    pytest.importorskip("sklearn")
     pytest.importorskip("matplotlib")
     task, pinned, path, reports = tune.Task(distances(96, 64)), tune.Task(dense_tensors()), tmp_path / "tuning.db", []
     tune.Database(path).pin(pinned, split_columns(8))
@@ -106,7 +106,7 @@ def test_a_killed_tuner_keeps_its_trials_and_leaves_no_worker(tmp_path):
 
 
 def test_the_command_tunes_a_model_for_the_other_commands(tmp_path, capsys):
-    pytest.importorskip("xgboost")
+    pytest.importorskip("sklearn")
     save_lookup(model := tmp_path / "model.onnx")
     np.savez(feeds := tmp_path / "feeds.npz", ids=IDS)
     shared = [str(model), "--input", str(feeds), "--database", str(tmp_path / "tuning.db"), "--json"]
@@ -139,7 +139,7 @@ def test_a_budget_that_reaches_only_some_tasks_says_so():
         tune.tune_tasks([tune.Task(doubling()), tune.Task(dense_tensors())], max_trials_global=1, **QUICK)
 
 
-def test_without_xgboost_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "xgboost", None)
+def test_without_scikit_learn_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn.ensemble", None)
     with pytest.raises(td.UnsupportedError, match=r"pip install .*\[tune\]"):
         tune.tune_tasks([tune.Task(doubling())], workers=1)

@@ -20,15 +20,15 @@ _LEAST_SAMPLES = 8
 _MOST_SAMPLES = 4000
 _GROWTH = 1.1
 """It is trained again when it has this many times the samples."""
-_TREES = 50
 _SETTINGS = {
+    "max_iter": 50,
     "max_depth": 6,
-    "eta": 0.2,
-    "min_child_weight": 0,
-    "lambda": 0.3,
-    "colsample_bynode": 0.7,
-    "max_bin": 32,
-    "nthread": 1,
+    "learning_rate": 0.2,
+    "min_samples_leaf": 1,
+    "l2_regularization": 0.3,
+    "max_features": 0.7,
+    "max_bins": 32,
+    "early_stopping": False,
 }
 
 
@@ -52,7 +52,8 @@ def _numbers(value: Any) -> list[float]:
 
 class CostModel:
     def __init__(self, seed: int) -> None:
-        self._xgboost = require_extra("xgboost", "tune", "the tuner's cost model")
+        self._ensemble = require_extra("sklearn.ensemble", "tune", "the tuner's cost model")
+        self._thread_pools = require_extra("threadpoolctl", "tune", "the tuner's cost model").ThreadpoolController()
         self._samples: list[tuple[Hashable, Features, float]] = []
         self._best: dict[Hashable, float] = {}
         self._columns: dict[str, int] = {}
@@ -68,17 +69,18 @@ class CostModel:
         """Speeds, as shares of the best of their task. None while it has learned too little."""
         if len(self._samples) < _LEAST_SAMPLES or not candidates:
             return None
-        if len(self._samples) >= _GROWTH * self._trained_on:
-            self._train()
-        return self._booster.inplace_predict(self._matrix(candidates)).tolist()
+        with self._thread_pools.limit(limits=1, user_api="openmp"):  # more would spin while candidates are timed
+            if len(self._samples) >= _GROWTH * self._trained_on:
+                self._train()
+            return self._booster.predict(self._matrix(candidates)).tolist()
 
     def _train(self) -> None:
         """Fast candidates weigh most: by how much a slow one loses is of no interest."""
         tasks, features, ratios = zip(*self._samples[-_MOST_SAMPLES:])
         speeds = np.array([self._best[task] / ratio if ratio < math.inf else 0 for task, ratio in zip(tasks, ratios)])
         self._columns = {name: n for n, name in enumerate(dict.fromkeys(name for each in features for name in each))}
-        data = self._xgboost.DMatrix(self._matrix(features), label=speeds, weight=0.1 + speeds**2, nthread=1)
-        self._booster = self._xgboost.train({**_SETTINGS, "seed": self._seed}, data, _TREES)
+        booster = self._ensemble.HistGradientBoostingRegressor(**_SETTINGS, random_state=self._seed)
+        self._booster = booster.fit(self._matrix(features), speeds, sample_weight=0.1 + speeds**2)
         self._trained_on = len(self._samples)
 
     def _matrix(self, rows: Sequence[Features]) -> np.ndarray:

@@ -14,7 +14,7 @@
 ; Chunks run in the caller's floating-point mode: its rounding, and whether it flushes subnormal numbers to zero.
 
 %job = type { ptr, ptr, ptr, i64, i64, i64, i64 }  ; context, task, closure, chunks, count / chunks, count % chunks, mode
-%seat = type { i64, i32, i32, [112 x i8] }         ; share, ticket (a futex), asleep; two cache lines
+%seat = type { i64, i32, i32, [104 x i8], i64 }    ; share, ticket (a futex), asleep, mode + 1; two cache lines
 
 @job = internal global %job zeroinitializer, align 128
 @seats = internal global [$max_threads x %seat] zeroinitializer, align 128
@@ -63,6 +63,24 @@ define internal i64 @first_iteration(%job %this, i64 %chunk) nounwind {
   ret i64 %first
 }
 
+; Puts a thread in the job's floating-point mode, unless it is in that already.
+define internal void @adopt_mode(i64 %thread) nounwind {
+entry:
+  %mode.at = getelementptr %job, ptr @job, i64 0, i32 6
+  %mode = load i64, ptr %mode.at
+  %wanted = add i64 %mode, 1  ; never 0, which a new worker's seat holds
+  %adopted.at = getelementptr %seat, ptr @seats, i64 %thread, i32 4
+  %adopted = load i64, ptr %adopted.at
+  %same = icmp eq i64 %adopted, %wanted
+  br i1 %same, label %done, label %change
+change:
+  call i32 @fesetmode(ptr %mode.at)
+  store i64 %wanted, ptr %adopted.at
+  br label %done
+done:
+  ret void
+}
+
 ; Runs claimed chunks. The task gets a copy of the context, so that two failures cannot mix their messages.
 define internal void @run_chunks(i64 %thread, i64 %first, i64 %count) nounwind {
 entry:
@@ -79,8 +97,7 @@ run:
   %begin = call i64 @first_iteration(%job %this, i64 %first)
   %end = call i64 @first_iteration(%job %this, i64 %last)
   call void @llvm.memcpy.p0.p0.i64(ptr %copy, ptr %context, i64 $context_bytes, i1 false)
-  %mode.at = getelementptr %job, ptr @job, i64 0, i32 6
-  call i32 @fesetmode(ptr %mode.at)
+  call void @adopt_mode(i64 %thread)
   %status = call i32 %task(ptr %copy, ptr %closure, i64 %begin, i64 %end, i64 %thread)
   %succeeded = icmp eq i32 %status, 0
   br i1 %succeeded, label %done, label %failed

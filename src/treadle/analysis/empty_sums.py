@@ -35,9 +35,9 @@ def guard_empty_sums(func: PrimFunc) -> PrimFunc:
     checks: dict[Stmt, dict[Expr, Assert]] = {}
     idling: set[Var] = set()
     for block, loop, path in doubtful:
-        if (loop.extent > 0) in mentioned:
-            continue
         if loop.extent.vars and only_of_sizes(loop.extent):
+            if (loop.extent > 0) in mentioned:
+                continue
             count = product(filter(only_of_sizes, (axis.extent for axis in block.axes_of(AxisKind.SPATIAL))))
             if check := require_terms(loop.extent, count, results):  # outside the nest, so that it stays perfect
                 branches = [depth for depth, stmt in enumerate(path) if isinstance(stmt, If | While)]

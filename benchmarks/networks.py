@@ -5,6 +5,7 @@ import transformers
 from torch import nn
 
 CLASSIFIERS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
+ENCODERS = {"bert": "google-bert/bert-base-uncased", "minilm": "sentence-transformers/all-MiniLM-L6-v2"}
 
 
 class Positional(nn.Module):
@@ -89,8 +90,8 @@ def build(name: str, feeds: list[str]) -> nn.Module:
     match name:
         case "resnet50" | "vit":
             return Positional(transformers.AutoModelForImageClassification.from_pretrained(CLASSIFIERS[name]), feeds)
-        case "bert":
-            return Positional(transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased"), feeds)
+        case "bert" | "minilm":
+            return Positional(transformers.AutoModel.from_pretrained(ENCODERS[name]), feeds)
         case "mobilenetv2":
             config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
             return Positional(_with_lively_filters(transformers.MobileNetV2ForImageClassification(config)), feeds)

@@ -259,6 +259,17 @@ def test_a_size_of_0_or_1_is_refused_only_if_the_module_tests_for_it(branch, dim
             assert_matches(model, function, torch.randn(batch, 2))
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_tracing_again_leaves_the_module_as_it_was_and_squeeze_keeps_its_rank():
+    layer, x = nn.GRU(2, 3).eval(), torch.randn(4, 2)
+    weights, expected = list(layer.parameters()), layer(x)
+    td.from_torch(layer, (x,), dynamic_shapes=({0: Dim.AUTO},))
+    assert all(a is b for a, b in zip(weights, layer.parameters(), strict=True))
+    torch.testing.assert_close(layer(x), expected)
+    with pytest.raises(td.InputError, match="rank would change"):
+        td.interpret(td.from_torch(lambda x: x.squeeze() * 2, (x,), dynamic_shapes=({0: Dim.AUTO},)), x[:1])
+
+
 def test_the_least_size_that_a_program_states_is_kept():
     def export(dim):
         return torch.export.export(nn.ReLU(), (torch.ones(3),), dynamic_shapes=({0: dim},))

@@ -62,9 +62,8 @@ def open_scope(
     params = {node: _permuted(param, orders[node]) if node in orders else param for node, param in params.items()}
     scope, args = Scope(graph := Emitter(list(params.values()))), dict(constants)
     graph.builder.sources = ("inputs",)
-    params |= {
-        node: graph.emit("permute_dims", x, inverse(orders[node])) for node, x in params.items() if node in orders
-    }
+    for node in [node for node in orders if node in params]:
+        params[node] = graph.emit("permute_dims", params[node], inverse(orders[node]))
     tensors = {node: param for node, param in params.items() if isinstance(node.meta["val"], torch.Tensor)}
     pairs = [(n, size) for node, x in tensors.items() for n, size in zip(node.meta["val"].shape, x.shape) if size.vars]
     for number, size in sorted(pairs, key=lambda pair: not formula_of(pair[0]).is_Symbol):

@@ -8,6 +8,7 @@ again, on tensors whose sizes are dynamic integers, of which nothing is assumed,
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -113,43 +114,33 @@ class _Traced(Exception):
     """Ends an export whose program is not needed."""
 
 
-class _Probe(torch.nn.Module):
-    """Calls a module on inputs like `examples`, the program's, whose dynamic sizes are its own arguments."""
+def _resized(example: Any, sizes: Mapping[Any, Any]) -> Any:
+    if isinstance(example, Tensor):
+        return torch.empty([sizes.get(size, size) for size in map(formula_of, example.shape)], dtype=example.dtype)
+    return sizes.get(formula_of(example), example) if isinstance(example, torch.SymInt) else example
 
-    def __init__(self, module: torch.nn.Module, program: ExportedProgram, examples: Sequence[Any]) -> None:
-        super().__init__()
-        self.module = module
 
-        def inputs(sizes: Mapping[Any, Any]) -> tuple[list[Any], Any]:
-            def resized(x: Any) -> Any:
-                if not isinstance(x, Tensor):
-                    return sizes.get(formula_of(x), x) if isinstance(x, torch.SymInt) else x
-                return torch.empty([sizes.get(size, size) for size in map(formula_of, x.shape)], dtype=x.dtype)
+def _path(module: torch.nn.Module, structure: Any, examples: Sequence[Any], sizes: Mapping[Any, int]) -> _Path | None:
+    """Traces `module` on `examples` with a value for each formula in them. None if it fails on these `sizes`."""
+    paths = []
 
-            leaves = list(map(resized, examples))
-            return leaves, pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    def forward(numbers: list[Any]) -> None:
+        shapes, symbols = numbers[0].node.shape_env, list(map(formula_of, numbers))
+        with shapes.suppress_guards():
+            leaves = [_resized(example, dict(zip(sizes, numbers))) for example in examples]
+        args, kwargs = pytree.tree_unflatten(leaves, structure)
+        with WholeLayers(), _Recorder(shapes) as recorder:
+            recorder.record("inputs", (), [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, leaves)])
+            recorder.record("outputs", module(*args, **kwargs), [])
+        guards = [guard.expr for guard in shapes.guards if guard.expr.free_symbols <= set(symbols)]
+        paths.append(_Path(symbols, recorder.calls, guards))
+        raise _Traced
 
-        self.inputs = inputs
-
-    def path(self, sizes: Mapping[Any, int]) -> _Path | None:
-        """`sizes` has a value for each formula in the examples. None if the module fails on them."""
-        paths = []
-
-        def forward(numbers: list[Any]) -> None:
-            shapes, symbols = numbers[0].node.shape_env, list(map(formula_of, numbers))
-            with shapes.suppress_guards():
-                leaves, (args, kwargs) = self.inputs(dict(zip(sizes, numbers)))
-            with WholeLayers(), _Recorder(shapes) as recorder:
-                recorder.record("inputs", (), [*self.parameters(), *self.buffers(), *filter(torch.is_tensor, leaves)])
-                recorder.record("outputs", self.module(*args, **kwargs), [])
-            guards = [guard.expr for guard in shapes.guards if guard.expr.free_symbols <= set(symbols)]
-            paths.append(_Path(symbols, recorder.calls, guards))
-            raise _Traced
-
-        self.forward = forward
-        with torch.no_grad(), suppress(Exception):  # which may be anything that the module's own code raises
-            torch.export.export(self, (list(sizes.values()),), dynamic_shapes=([Dim.DYNAMIC] * len(sizes),))
-        return paths[0] if paths else None
+    holder = torch.nn.ModuleList([module])
+    holder.forward = forward
+    with torch.no_grad(), suppress(Exception):  # which may be anything that the module's own code raises
+        torch.export.export(holder, (list(sizes.values()),), dynamic_shapes=([Dim.DYNAMIC] * len(sizes),))
+    return paths[0] if paths else None
 
 
 def condition_on_sizes(module: torch.nn.Module, program: ExportedProgram) -> str | None:
@@ -162,12 +153,15 @@ def condition_on_sizes(module: torch.nn.Module, program: ExportedProgram) -> str
         for axis, size in enumerate(x.shape if isinstance(x, Tensor) else [x]):
             if isinstance(size, torch.SymInt) and not isinstance(formula := formula_of(size), int):
                 sizes[formula] = size.node.hint
-                spellings[formula] = f"L['flat_args'][{position}]" + f".size()[{axis}]" * (size is not x)
-                dimensions += [spellings[formula]] * (size is not x)
+                spellings[formula] = f"L['flat_args'][{position}]"
+                if size is not x:
+                    spellings[formula] += f".size()[{axis}]"
+                    dimensions.append(spellings[formula])
     if not dimensions:
         return None
-    probe, as_traced = _Probe(module, program, examples), " and ".join(f"{size} >= 2" for size in dimensions)
-    if (usual := probe.path(sizes)) is None:
+    path_at = partial(_path, module, program.call_spec.in_spec, examples)
+    as_traced = " and ".join(f"{size} >= 2" for size in dimensions)
+    if (usual := path_at(sizes)) is None:
         return as_traced
     if not usual.guards:
         return None
@@ -182,7 +176,7 @@ def condition_on_sizes(module: torch.nn.Module, program: ExportedProgram) -> str
     tested = tuple(s for s in usual.symbols if not all(guard.subs(point | {s: 1}) for guard in usual.guards))
     for ones in dict.fromkeys([*((symbol,) for symbol in tested), tested] if tested else ()):
         small = dict.fromkeys(ones, 1)
-        other = probe.path(dict(zip(sizes, (point | small).values())))
+        other = path_at(dict(zip(sizes, (point | small).values())))
         if other and other.steps_at(small) == usual.steps_at(small):
             conditions.append(spelled(other, ones))
     return " or ".join(f"({condition})" for condition in conditions)

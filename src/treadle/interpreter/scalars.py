@@ -7,6 +7,8 @@ Callers silence its warnings about those.
 import math
 import operator
 from collections.abc import Callable, Mapping
+from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge,
     "and": operator.and_, "or": operator.or_,
     "&": operator.and_, "|": operator.or_, "^": operator.xor, "<<": operator.lshift, ">>": operator.rshift,
-    "neg": operator.neg, "abs": operator.abs, "not": operator.invert,
+    "fmuladd": lambda a, b, c: a * b + c, "neg": operator.neg, "abs": operator.abs, "not": operator.invert,
     "thread_index": lambda: np.int64(0), "thread_count": lambda: np.int64(1),
 }  # fmt: skip
 
@@ -49,11 +51,30 @@ def operation(expr: Expr) -> Callable[..., Any]:
             return lambda x: (x * (abs(x) >= np.finfo("float32").tiny)).astype(result)
         case Call(op) if op in DOT_INSTRUCTIONS:
             return lambda *args: sum(a.astype(result) * b.astype(result) for a, b in zip(*halves(args)))
+        case Call("fma"):
+            fma = np.vectorize(partial(_fma, is_final=expr.dtype == "float64"), otypes=[np.float64])
+            return lambda *args: fma(*(x.astype(np.float64) for x in args)).astype(result)[()]
         case Call(op) if op in FLOAT_FUNCTIONS:
             # Computed in float64 and rounded once, which is as near to the true value as the type allows.
             function = _NOT_NUMPYS.get(op) or getattr(np, op)
             return lambda *args: function(*(x.astype(np.float64) for x in args)).astype(result)[()]
     raise UnsupportedError(f"the interpreter cannot evaluate {expr}; compile the function with build instead")
+
+
+def _fma(a: float, b: float, c: float, is_final: bool) -> float:
+    """Unless float64 `is_final`, it is rounded to odd, so that rounding it again gives the nearest narrower float."""
+    if not (math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        nearest = float(exact) if exact else a * b + c
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+    if is_final or nearest == exact or np.float64(nearest).view(np.int64) & 1:
+        return nearest
+    return math.nextafter(nearest, math.inf if exact > nearest else -math.inf)
 
 
 def size_of(expr: Expr, sizes: Mapping[Var, Any]) -> Any:

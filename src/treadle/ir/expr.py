@@ -41,8 +41,12 @@ FLOAT_FUNCTIONS = {
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"), 1),
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), 1),
     **dict.fromkeys(("pow", "fmod", "atan2", "copysign"), 2),
+    **dict.fromkeys(("fma", "fmuladd"), 3),
 }
-"""The functions from floats to floats, with the number of arguments of each. `round` takes ties to even."""
+"""The functions from floats to floats, with the number of arguments of each. `round` takes ties to even.
+
+`fma` is `a * b + c` with one rounding. So is `fmuladd` if the target has an instruction for it; otherwise it has two.
+"""
 
 EFFECTS = frozenset({"call_extern", "call_kernel", "allocate_block", "prefetch"})
 """Calls that are made for what they do, and may not be merged, moved or dropped like a value."""
@@ -570,7 +574,10 @@ def call(op: str, *args: Any) -> Expr:
     """
     if len(args) != FLOAT_FUNCTIONS.get(op, 1):
         raise ScriptError(f"{op} takes {FLOAT_FUNCTIONS.get(op, 1)} argument(s), not {len(args)}")
-    operands = _unify(*args) if len(args) == 2 else (as_expr(args[0]),)
+    operands: tuple[Expr, ...] = _unify(*args[:2]) if len(args) > 1 else (as_expr(args[0]),)
+    if len(args) == 3:
+        a, c = _unify(operands[0], args[2])
+        operands = (a, operands[1], c)
     x = operands[0]
     if op in FLOAT_FUNCTIONS:
         dtype = x.dtype if x.dtype in dt.FLOATS else "float64" if op == "pow" else "float32"

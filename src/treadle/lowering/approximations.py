@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from treadle.ir.expr import Call, Const, Expr, call, maximum, minimum, reinterpret, select
+from treadle.ir.math import fmuladd
 from treadle.ir.stmt import Body
 from treadle.ir.visit import bottom_up, map_expressions
 
@@ -54,7 +55,7 @@ def _expand(expr: Expr) -> Expr:
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result: Expr = Const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
-        result = result * x + coefficient
+        result = fmuladd(result, x, coefficient)
     return result
 
 
@@ -62,11 +63,12 @@ def _exp(x: Expr) -> Expr:
     """exp(r) * 2**n, where x = n ln 2 + r. The power comes in two halves, to reach subnormals and infinity."""
     vanishes = x < -104  # masked attention scores do; computing their underflow is very slow on some CPUs
     x = select(vanishes, 0, minimum(x, 89))
-    shifted = x * _LOG2_E + _ROUNDER
+    shifted = fmuladd(x, _LOG2_E, _ROUNDER)
     n = shifted - _ROUNDER
     exponents = reinterpret(shifted, "int32") - (0x4B400000 - 2 * 127)
     half = exponents >> 1
-    scaled = _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, _EXP) * reinterpret(half << 23, "float32")
+    rest = fmuladd(n, -_LN2_LOW, fmuladd(n, -_LN2_HIGH, x))
+    scaled = _polynomial(rest, _EXP) * reinterpret(half << 23, "float32")
     return select(vanishes, 0, scaled * reinterpret((exponents - half) << 23, "float32"))
 
 
@@ -87,7 +89,8 @@ def _log(x: Expr, dtype: str) -> Expr:
     m = reinterpret((bits & 0x7FFFFF) + _ROOT_HALF_BITS, "float32").astype(dtype)
     n = select(is_subnormal, (bits >> 23) - 23, bits >> 23).astype(dtype)
     ratio = (m - 1) / (m + 1)
-    result = ratio * 2 * _polynomial(ratio * ratio, _ATANH[:5] if dtype == "float32" else _ATANH) + n * math.log(2)
+    series = _polynomial(ratio * ratio, _ATANH[:5] if dtype == "float32" else _ATANH)
+    result = fmuladd(ratio * 2, series, n * math.log(2))
     special = select(x == 0, -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), result, special.astype(dtype))
 
@@ -101,9 +104,10 @@ def _log1p(x: Expr) -> Expr:
 def _power(x: Expr, y: Expr) -> Expr:
     """exp(y log x) in float64, so that a power which float32 can hold is exact."""
     exponent = minimum(maximum(_log(abs(x), "float64") * y.astype("float64"), -110), 90)
-    shifted = exponent * _LOG2_E + _WIDE_ROUNDER
+    shifted = fmuladd(exponent, _LOG2_E, _WIDE_ROUNDER)
     scale = reinterpret((reinterpret(shifted, "int64") + 1023) << 52, "float64")
-    size = (_polynomial(exponent - (shifted - _WIDE_ROUNDER) * math.log(2), (1, *_EXPM1)) * scale).astype("float32")
+    rest = fmuladd(shifted - _WIDE_ROUNDER, -math.log(2), exponent)
+    size = (_polynomial(rest, (1, *_EXPM1)) * scale).astype("float32")
     size = select((y == 0) | (abs(x) == 1), 1, size)
     is_whole = call("floor", y) == y
     is_odd = is_whole & (call("floor", y * 0.5) != y * 0.5)

@@ -12,8 +12,10 @@ from treadle.lowering.bounds import check_bounds
 from treadle.lowering.compaction import compact_buffers, plan_compaction
 from treadle.lowering.data import mark_data
 from treadle.lowering.half import widen_half_precision
+from treadle.lowering.long_sums import block_long_sums
 from treadle.lowering.promotion import promote_accumulators
 from treadle.lowering.shortening import shorten_expressions
+from treadle.lowering.sum_updates import fuse_sum_updates
 from treadle.lowering.versioning import version_loops
 from treadle.lowering.views import bind_views
 from treadle.lowering.watching import Steps
@@ -39,6 +41,8 @@ def lower(func: PrimFunc) -> PrimFunc:
     body = run(compact_buffers, body, plan)
     body = run(version_loops, body, analyzer)
     body = run(promote_accumulators, body)
+    body = run(block_long_sums, body, analyzer)
+    body = run(fuse_sum_updates, body)
     body = run(shorten_expressions, body)
     body = run(widen_half_precision, body)
     body = run(approximate_functions, body)

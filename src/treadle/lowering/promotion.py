@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from treadle.analysis.structure import is_hint, store_accumulation
+from treadle.analysis.structure import identity_of, is_hint, store_accumulation
 from treadle.arith.analyzer import Analyzer
 from treadle.arith.inverse import left_inverse
-from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Load, conjunction, product, static
+from treadle.ir.expr import TRUE, ZERO, Buffer, Expr, Load, binary, conjunction, product, static
 from treadle.ir.stmt import Allocate, Body, For, If, LoopKind, Stmt, Store
 from treadle.ir.visit import bottom_up, map_bodies, with_fresh_definitions
 from treadle.lowering.versioning import is_tile
 
-_MOST_ELEMENTS = 512
+MOST_ELEMENTS = 512
 """As many as the largest register file holds."""
 
 
 def promote_accumulators(body: Body) -> Body:
-    """The tile is copied to a small buffer before the loop and back after it. Back ends keep that in registers."""
+    """The loop accumulates in a small buffer, which back ends keep in registers. That then joins the large one."""
     return tuple(new for stmt in body for new in _promote(stmt) or (map_bodies(stmt, promote_accumulators),))
 
 
@@ -27,7 +27,7 @@ def _promote(stmt: Stmt) -> Body:
     while isinstance(inner, For) and inner.body and all(map(is_hint, inner.body[:-1])):
         loops.append(inner)
         inner = inner.body[-1]
-    if not (loops and isinstance(inner, Store) and store_accumulation(inner)):
+    if not (loops and isinstance(inner, Store) and (fold := store_accumulation(inner))):
         return ()
     element = Load(inner.buffer, inner.indices)
     tile = [loop for loop in loops if loop.var in element.vars]
@@ -49,7 +49,11 @@ def _promote(stmt: Stmt) -> Body:
         return ()
     held = Load(Buffer(f"{inner.buffer.name}_tile", shape, inner.buffer.dtype, "local"), variables)
     step = Store(held.buffer, held.indices, bottom_up(lambda expr: held if expr is element else expr)(inner.value))
-    body = (Allocate(held.buffer), *_copy(tile, held, element), *_nest(loops, step), *_copy(tile, element, held))
+    clear, join = (
+        _copy(tile, held, identity_of(fold.op, held.dtype)),
+        _copy(tile, element, binary(fold.op, element, held)),
+    )
+    body = (Allocate(held.buffer), *clear, *_nest(loops, step), *join)
     # The element was checked, or proved, to be in bounds only if the loops run at all.
     runs = Analyzer().simplify(conjunction(loop.extent > 0 for loop in loops))
     return body if runs is TRUE else (If(runs, body),)
@@ -57,7 +61,7 @@ def _promote(stmt: Stmt) -> Body:
 
 def _fits(shape: tuple[Expr, ...]) -> bool:
     count = static(product(shape))
-    return count is not None and count <= _MOST_ELEMENTS
+    return count is not None and count <= MOST_ELEMENTS
 
 
 def _nest(loops: list[For], store: Store) -> Body:

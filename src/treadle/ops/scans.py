@@ -1,4 +1,4 @@
-"""Running totals along an axis, in one pass over it."""
+"""Running totals along an axis, in one pass over it. Floats accumulate in float64, as in torch."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from treadle import dtype as dt
 from treadle import te
 from treadle.ir.expr import Expr, maximum, minimum, select
 from treadle.ir.graph import OpKind
-from treadle.ops.accumulation import NUMBERS, widened
+from treadle.ops.accumulation import NUMBERS
 from treadle.ops.axes import position, with_new_item, without_item
 from treadle.ops.loops import Loops
 from treadle.ops.operator import operator, require_dtype
@@ -24,13 +24,13 @@ def _scan(
     reverse: bool,
     name: str,
 ) -> Tensor:
-    axis = position(axis, data.ndim)
+    axis, wide = position(axis, data.ndim), "float64" if data.dtype in dt.FLOATS else dt.accumulator(data.dtype)
     length, code = data.shape[axis], Loops(name, without_item(data.shape, axis))
     result = code.result(data.shape, data.dtype)
-    before = code.local("before", te.const(identity, dt.accumulator(data.dtype)))
+    before = code.local("before", te.const(identity, wide))
     with code.range("step", length) as step:
         index = with_new_item(code.row, axis, length - 1 - step if reverse else step)
-        total = code.let("total", combine(before, widened(data[index])))
+        total = code.let("total", combine(before, data[index].astype(wide)))
         code.store(result[index], before if exclusive else total)
         code.store(before, total)
     return code.finish()[0]

@@ -114,7 +114,6 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "pow": functions.power,
     "fabs": functions.abs,
     "exp10": partial(functions.power, 10.0),
-    "fma": lambda x, y, z: binary("*", x, y) + z,
     "Select": expr.select,
     "Not": lambda x: call("not", expr.cast(x, "bool")),
     "bitwise_not": partial(call, "not"),

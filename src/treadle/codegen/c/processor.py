@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from treadle.codegen.c.dialect import Dialect
+from treadle.codegen.c.dialect import Dialect, short_name
 from treadle.codegen.c.functions import CFunction, print_function
 from treadle.codegen.c.names import Names
 from treadle.codegen.c.syntax import Code, infix
@@ -32,10 +32,19 @@ _OPENMP = """\
 #define omp_get_max_threads() 1
 #endif"""
 
-_CONTRACTION = """\
-/* In ISO mode, GCC would not fuse a multiplication with an addition. */
-#ifndef __clang__
-#pragma GCC optimize("fp-contract=fast")
+_NO_CONTRACTION = """\
+/* A product is rounded before it is added to anything, except where the code says otherwise. */
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("fp-contract=off")
+#else
+#pragma STDC FP_CONTRACT OFF
+#endif"""
+
+_FMULADD = """\
+#if defined(FP_FAST_FMA{suffix}) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define {name} {fma}
+#else
+#define {name}(a, b, c) ((a) * (b) + (c))
 #endif"""
 
 _FLOAT_MODE = """\
@@ -81,8 +90,7 @@ class ProcessorDialect(Dialect):
         self.reserved = self.reserved | set(self.macros.values())
         self.peaks: dict[str, int] = {}
         """The most bytes that any function needs of each of the device's memories."""
-        if options.vector_bits:
-            self.define("contraction", _CONTRACTION)
+        self.define("contraction", _NO_CONTRACTION)
 
     def function(self, name: str, func: PrimFunc, read_only: Iterable[Buffer] = ()) -> CFunction:
         return print_function(name, func, self, _ProcessorStatements, tuple(read_only))
@@ -93,6 +101,12 @@ class ProcessorDialect(Dialect):
             macro = self.macros[scope]
             self.define(macro, _MEMORY.format(scope=scope, macro=macro, alignment=ALIGNMENT, size=max(size, 1)))
         return super().source(functions)
+
+    def math(self, op: str, dtype: str) -> str:
+        if op != "fmuladd":
+            return super().math(op, dtype)
+        name, suffix = f"td_fmuladd_{short_name(dtype)}", "F" * (dtype == "float32")
+        return self.define(name, _FMULADD.format(name=name, suffix=suffix, fma=super().math("fma", dtype)))
 
     def parallel(self) -> str:
         """The pragma of the region around a parallel loop."""

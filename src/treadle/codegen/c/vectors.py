@@ -36,6 +36,13 @@ from treadle.ir.visit import expressions_in, subexpressions, substitute_body, wa
 
 _BITWISE = {"and": "&", "or": "|", "&": "&", "|": "|", "^": "^"}
 _FEWEST_LANES = 4
+_HAS_FMA = "(defined(__FMA__) || defined(__ARM_FEATURE_FMA))"
+_HAS_BUILTIN = """\
+#ifdef __has_builtin
+#define td_has(builtin) __has_builtin(builtin)
+#else
+#define td_has(builtin) 0
+#endif"""
 
 
 def vector_body(loop: For, known: Analyzer) -> Body | None:
@@ -100,7 +107,8 @@ class _Check:
             case Select(condition, then, otherwise):
                 return condition.vars.isdisjoint(self._varying) or self._reads_safely(then, otherwise)
             case Call(op):
-                return op in ("neg", "not", "reinterpret") or (op in ("abs", "copysign") and expr.dtype in dt.FLOATS)
+                is_on_floats = op in ("abs", "copysign", "fmuladd") and expr.dtype in dt.FLOATS
+                return is_on_floats or op in ("neg", "not", "reinterpret")
         return False
 
     def _reads_safely(self, *arms: Expr) -> bool:
@@ -246,8 +254,27 @@ class VectorStatements(Statements):
             return converted(self._vector(dtype), infix(op, converted(unsigned, a), b))
         return infix(_BITWISE.get(op, op), a, b)
 
+    def _fmuladd(self, dtype: str) -> str:
+        """Vector types have no portable spelling for it, so each compiler gets its builtin."""
+        name, bits = f"td_fmuladd_{self._vector(dtype)}", self._lanes * dt.BITS[dtype]
+        x86, arm = ("ps", "sf") if dtype == "float32" else ("pd", "df")
+        spellings = {f"{_HAS_FMA} && td_has(__builtin_elementwise_fma)": "__builtin_elementwise_fma(a, b, c)"}
+        if bits == 128:
+            spellings["defined(__FMA__)"] = f"__builtin_ia32_vfmadd{x86}(a, b, c)"
+            neon = f"__builtin_aarch64_fmav{self._lanes}{arm}"
+            spellings[f"td_has({neon})"] = f"{neon}(a, b, c)"
+        elif bits == 256:
+            spellings["defined(__FMA__)"] = f"__builtin_ia32_vfmadd{x86}256(a, b, c)"
+        elif bits == 512:  # in every lane, with the current rounding mode
+            spellings["defined(__AVX512F__)"] = f"__builtin_ia32_vfmadd{x86}512_mask(a, b, c, -1, 4)"
+        cases = "#el".join(f"if {test}\n#define {name}(a, b, c) {text}\n" for test, text in spellings.items())
+        self.dialect.define("td_has", _HAS_BUILTIN)
+        return self.dialect.define(name, f"#{cases}#else\n#define {name}(a, b, c) ((a) * (b) + (c))\n#endif")
+
     def _vector_function(self, call: Call) -> Code:
         op, dtype, x = call.op, call.dtype, call.operands[0]
+        if op == "fmuladd":
+            return called(self._fmuladd(dtype), *map(self._spread, call.operands))
         if op == "reinterpret":
             return converted(self._vector(dtype), self.value(x))
         if op == "not" or (op == "neg" and dtype in dt.FLOATS):

@@ -62,6 +62,9 @@ class CUDADialect(GPUDialect):
     def barrier(self, is_global: bool) -> str:
         return "__syncthreads()"
 
+    def math(self, op: str, dtype: str) -> str:
+        return super().math("fma" if op == "fmuladd" else op, dtype)
+
     def special(self, name: str) -> str:
         return f"__int_as_float({_SPECIALS[name]})"
 

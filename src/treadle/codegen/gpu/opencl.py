@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from treadle.codegen.gpu.dialect import VECTOR_TYPES, GPUDialect
 from treadle.ir.expr import Buffer
 from treadle.ir.stmt import For, PrimFunc
@@ -34,6 +36,9 @@ class OpenCLDialect(GPUDialect):
     global_space = "__global "
     claim_slot = "atomic_cmpxchg((volatile __global int *)slot, 0, 1)"
 
+    def source(self, functions: Iterable[str]) -> str:
+        return "#pragma OPENCL FP_CONTRACT OFF\n\n" + super().source(functions)
+
     def scalar(self, dtype: str) -> str:
         if dtype == "float64":
             self.define("cl_khr_fp64", "#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
@@ -55,7 +60,7 @@ class OpenCLDialect(GPUDialect):
         return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * is_global})"
 
     def math(self, op: str, dtype: str) -> str:
-        return {"abs": "fabs", "round": "rint"}.get(op, op)
+        return {"abs": "fabs", "round": "rint", "fmuladd": "fma"}.get(op, op)
 
     def reinterpret(self, value: str, source: str, target: str) -> str:
         return f"as_{self.scalar(target)}(({self.scalar(source)})({value}))"

@@ -13,9 +13,11 @@ from treadle.codegen.llvm.builder import NO, YES, Builder, Value, integer, mangl
 from treadle.ir.expr import COMPARISONS, LOGICAL, Const
 
 _TYPES = {"float32": "float", "float64": "double", "bool": "i1", dt.HANDLE: "ptr"}
-_FLOAT_OPS = {"+": "fadd contract", "-": "fsub contract", "*": "fmul contract", "/": "fdiv"}
+_FLOAT_OPS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
 _INTEGER_OPS = {"+": "add", "-": "sub", "*": "mul", "&": "and", "|": "or", "^": "xor"}
-_INTRINSICS = {"abs": "fabs", "round": "nearbyint"} | {op: op for op in ("sqrt", "floor", "ceil", "trunc", "copysign")}
+_INTRINSICS = {"abs": "fabs", "round": "nearbyint"} | {
+    op: op for op in ("sqrt", "floor", "ceil", "trunc", "copysign", "fma", "fmuladd")
+}
 
 
 def scalar_type(dtype: str) -> str:

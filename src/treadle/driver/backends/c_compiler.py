@@ -21,7 +21,7 @@ from treadle.runtime.staging import scratch_folder
 from treadle.target import Target
 from treadle.target.c import CTarget
 
-_FLAGS = ("-O2", "-fPIC", "-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast")
+_FLAGS = ("-O2", "-fPIC", "-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=off")
 _INSTRUCTION_SETS = ("sse4.2", "avx", "avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 

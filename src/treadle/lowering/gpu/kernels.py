@@ -23,9 +23,11 @@ from treadle.lowering.gpu.variation import Variations
 from treadle.lowering.gpu.vectors import move_vectors
 from treadle.lowering.gpu.virtual import interleave_virtual_threads
 from treadle.lowering.half import widen_half_precision
-from treadle.lowering.promotion import promote_accumulators
+from treadle.lowering.long_sums import block_long_sums
+from treadle.lowering.promotion import MOST_ELEMENTS, promote_accumulators
 from treadle.lowering.shortening import shorten_expressions
 from treadle.lowering.simplification import simplify_body
+from treadle.lowering.sum_updates import fuse_sum_updates
 from treadle.lowering.workspace import allocated_bytes
 
 
@@ -73,7 +75,8 @@ class Kernel:
             body = simplify_body(pipelined, analyzer)
         body = count_fragments(body, analyzer)
         body = promote_accumulators(body)
-        body = move_vectors(body, analyzer)
+        body = block_long_sums(body, analyzer, MOST_ELEMENTS)
+        body = fuse_sum_updates(move_vectors(body, analyzer))
         body = widen_half_precision(shorten_expressions(body), converts_float16=True)
         return self._launched(body)
 

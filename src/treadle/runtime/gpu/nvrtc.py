@@ -20,6 +20,7 @@ def compile_cuda(source: str, arch: str) -> Compiled:
     nvrtc = require_extra("cuda.bindings.nvrtc", "cuda", "compiling CUDA")
     # A hit in the driver's cache would skip ptxas, and so its report.
     options = [f"--gpu-architecture={arch}", "--ptxas-options=-v", "--no-cache", "--diag-suppress=177,550"]
+    options += ["--fmad=false"]  # the source calls fma wherever a product may go unrounded
     options += [f"--include-path={_header_folder()}"] if "#include" in source else []
     try:
         program = _result(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))

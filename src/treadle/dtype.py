@@ -51,6 +51,10 @@ def is_half(dtype: str) -> bool:
     return dtype in ("float16", "bfloat16")
 
 
+LONGEST_FLOAT32_SUM = 128
+"""How many terms one accumulator may take in a row. Each addition may lose 2**-24 of it, and 167 may lose 1e-5."""
+
+
 def accumulator(dtype: str) -> str:
     """The type in which operators sum values of `dtype`."""
     return "float32" if is_half(dtype) else dtype

@@ -58,6 +58,17 @@ def test_it_can_be_exported(model, tmp_path):
     require_right(Library(model, tmp_path))
 
 
+def test_strassen_and_unguarded_winograd_open_as_a_model_and_as_script():
+    """The model is the script, compiled by the release whose passes chose those operators."""
+    model, mod = td.load(FOLDER / "bilinear_1.treadle"), td.parse((FOLDER / "bilinear.txt").read_text())
+    inputs = [np.random.default_rng(0).integers(-3, 4, each.shape).astype(np.float32) for each in model.inputs]
+    for kernel in model.kernels:
+        model = model.with_kernel(kernel.name, kernel.scheduled)
+    for function in (td.load(FOLDER / "bilinear_1.treadle"), model, td.compile(mod)):
+        for found, wanted in zip(function(*inputs), td.interpret(mod, *inputs), strict=True):
+            np.testing.assert_array_equal(found, wanted)
+
+
 def test_what_saved_code_has_compiled_in_stays_where_it_is():
     assert CONTEXT_FIELDS[:11] == (
         "parallel", "launch", "threads", "error_message", "error_value0", "error_value1", "error_value2", "call_index",

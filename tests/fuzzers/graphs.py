@@ -13,18 +13,18 @@ from fuzzers.moves import MOVES, weight
 
 TARGETS = ("cpu", "cpu", "cpu --vector-bits=256 --vector-registers=16", "cpu --isa=sse2", "cpu --l2-bytes=16384")
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 17, 24, 31, 32, 33, 48, 65)
-_KINDS = ("any",) * 12 + ("image",) * 10 + ("sequence",) * 5 + ("winograd",) * 3 + ("strassen",)
-_SYMBOLIC_AXES = {"image": (0, 2, 3), "winograd": (0, 2, 3), "sequence": (0, 1), "strassen": (0,)}
+_KINDS = ("any",) * 12 + ("image",) * 10 + ("sequence",) * 5 + ("winograd",) * 3 + ("gemm",)
+_SYMBOLIC_AXES = {"image": (0, 2, 3), "winograd": (0, 2, 3), "sequence": (0, 1), "gemm": (0,)}
 
 
 def _start(g, kind):
-    """The first tensor. Two kinds of graph begin with a product so large that a fast form of it is chosen."""
+    """The first tensor. Two kinds of graph begin with Winograd's convolution, and with a GEMM of blocked sums."""
     match kind:
         case "image":
             shape = [g.pick(1, 1, 2, 3), g.pick(1, 3, 8, 16, 20, 32, 48), *g.numbers(1, 18, 2)]
         case "winograd":
             shape = [g.pick(1, 1, 2), g.pick(32, 40, 64, 67), *g.numbers(9, 40, 2)]
-        case "strassen":
+        case "gemm":
             shape = [g.pick(1, 1, 2), g.number(150, 200), g.pick(768, 1026)]
         case "sequence":
             shape = [g.pick(1, 1, 2, 3), g.pick(1, 5, 16, 37, 70), g.pick(*_SIZES)]
@@ -42,7 +42,7 @@ def _start(g, kind):
         if kind == "winograd":
             kernel = weight(g, x, g.pick(32, 50, 64, shape[1]), shape[1], 3, 3, fan_in=9 * shape[1])
             g.results.append(g.node("Conv", x, kernel, pads=g.pick([1] * 4, g.numbers(0, 2, 4))))
-        if kind == "strassen":
+        if kind == "gemm":
             rows = g.node("LayerNormalization", x, weight(g, x, shape[2]))
             g.results.append(g.node("MatMul", rows, weight(g, x, shape[2], g.pick(1024, 1440), fan_in=shape[2])))
 
@@ -52,7 +52,7 @@ def grow(seed, most_moves=12, kinds=_KINDS):
     g = GrowingGraph(seed, calls=2 if seed % 3 == 2 else 1)
     _start(g, kind := g.pick(*kinds))
     chances = np.array(list(MOVES.values())) * g.rng.exponential(size=len(MOVES))  # each graph has its favourites
-    wanted, unread = g.number(2, 4 if kind == "strassen" else most_moves), g.results[-1:]
+    wanted, unread = g.number(2, 4 if kind == "gemm" else most_moves), g.results[-1:]
     for move in g.rng.choice(list(MOVES), 8 * wanted, p=chances / chances.sum()):
         x = g.pick(*g.results[-1:] * 4, g.pick(*g.results))
         with suppress(Unfit), np.errstate(all="ignore"):

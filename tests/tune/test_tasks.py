@@ -85,7 +85,7 @@ def test_with_shapes_makes_a_winograd_kernel_again():
     assert "winograd" in task.name
     for shape in [(4, 28, 28, 64), (2, 40, 28, 64)]:
         task, expected = task.with_shapes({"A": shape}), tune.Task(residual_convolution(*shape[:2]))
-        assert task.workload_key == expected.workload_key and task.constants == ("B",)
+        assert task.workload_key == expected.workload_key and task.constants == ("B", "C", "D")
 
 
 def attention(batch, length):

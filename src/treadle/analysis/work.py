@@ -8,12 +8,15 @@ from collections.abc import Mapping
 from treadle import dtype as dt
 from treadle.arith.analyzer import simplify
 from treadle.ir.expr import Buffer, Cast, Expr, Load, Select, Var, product, static
-from treadle.ir.stmt import Body, For, PrimFunc, Store
+from treadle.ir.stmt import Body, For, If, PrimFunc, Store
 from treadle.ir.visit import bodies, own_expressions, subexpressions, substitute
 
 
 def count_work(func: PrimFunc, sizes: Mapping[Var, Expr]) -> tuple[int, int]:
-    """The float operations and the bytes of parameters touched. A loop of varying length counts as one iteration."""
+    """The float operations and the bytes of parameters touched.
+
+    A loop of varying length counts as one iteration, and a branch on data as not taken.
+    """
     accesses: Counter[Buffer] = Counter()
 
     def number(size: Expr) -> int:
@@ -31,7 +34,8 @@ def count_work(func: PrimFunc, sizes: Mapping[Var, Expr]) -> tuple[int, int]:
             if isinstance(stmt, Store):
                 accesses[stmt.buffer] += trips
             inner_trips = trips * number(stmt.extent) if isinstance(stmt, For) else trips
-            total += sum(flops(inner, inner_trips) for inner in bodies(stmt))
+            if not isinstance(stmt, If) or stmt.condition.pure:
+                total += sum(flops(inner, inner_trips) for inner in bodies(stmt))
         return total
 
     operations = flops(func.body, 1)

@@ -80,15 +80,19 @@ def _run_stage(block: Block, memory: dict[Buffer, np.ndarray], sizes: Mapping[Va
     fold, axes = _as_fold(block), dict(spatial)
     while fold and stepped and math.prod(map(len, axes.values())) < _WORTH_A_STEP:
         axes.update([stepped.popitem()])
-    for point in itertools.product(*stepped.values()):
-        grid = _Grid(axes, {**sizes, **dict(zip(stepped, point))}, memory)
-        if fold and len(axes) > len(spatial):
-            combine, target, term = fold
-            inner = tuple(range(len(spatial), len(axes)))
-            partial = combine.reduce(grid.everywhere(term), inner, memory[target].dtype)
-            combine(memory[target], partial, out=memory[target])
-        else:
+    grids = (_Grid(axes, {**sizes, **dict(zip(stepped, at))}, memory) for at in itertools.product(*stepped.values()))
+    if not fold:
+        for grid in grids:
             grid.run(block.body)
+        return
+    combine, target, term = fold
+    inner = tuple(range(len(spatial), len(axes)))
+    may_drift = combine is np.add and target.dtype == "float32"
+    total = memory[target].astype(np.float64 if may_drift else memory[target].dtype)
+    for grid in grids:
+        terms = grid.everywhere(term)
+        combine(total, combine.reduce(terms, inner, total.dtype) if inner else terms, out=total)
+    memory[target][...] = total
 
 
 def _as_fold(block: Block) -> tuple[np.ufunc, Buffer, Expr] | None:

@@ -1,8 +1,8 @@
 """Blocked summation: keeping the rounding error of a float32 sum independent of its length, under any schedule.
 
-Each addition to an accumulator may lose 2**-24 of it, so 167 in a row may lose 1e-5. After at most 128, the
-accumulator is flushed into a total and starts again from zero. A sum of such partial sums is flushed after 32, and its
-accumulator starts again from what the flush rounded away, as in Kahan's summation, so no third level is needed.
+After at most `LONGEST_FLOAT32_SUM` terms, an accumulator is flushed into a total and starts again from zero. A sum of
+such partial sums is flushed sooner, and its accumulator starts again from what the flush rounded away, as in Kahan's
+summation, so no third level is needed.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from treadle.analysis.structure import store_accumulation
 from treadle.arith.analyzer import Analyzer, in_range, negate
 from treadle.arith.spans import sweep, union
+from treadle.dtype import LONGEST_FLOAT32_SUM
 from treadle.ir.expr import (
     ZERO,
     Binary,
@@ -50,7 +51,7 @@ from treadle.lowering.simplification import simplify_body
 from treadle.lowering.sum_updates import is_sum_update, restarted_by
 from treadle.lowering.versioning import is_tile
 
-_MOST_TERMS, _MOST_PARTIAL_SUMS = 128, 32
+_MOST_PARTIAL_SUMS = 32
 
 
 def block_long_sums(body: Body, analyzer: Analyzer, most_totals: float = math.inf) -> Body:
@@ -135,7 +136,7 @@ class _Summation:
     ) -> None:
         self._loop, self._updates, self._buffer, self._analyzer = loop, set(updates), updates[0].buffer, analyzer
         self._is_compensated, self._is_private = is_compensated, is_private
-        self._most = _MOST_PARTIAL_SUMS if is_compensated else _MOST_TERMS
+        self._most = _MOST_PARTIAL_SUMS if is_compensated else LONGEST_FLOAT32_SUM
         self._loops = [stmt for stmt in walk((loop,)) if isinstance(stmt, For)]
         moving = {var for store in updates for index in store.indices for var in index.vars}
         self._summed = {each.var for each in self._loops} - moving

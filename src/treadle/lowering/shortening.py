@@ -50,7 +50,8 @@ class _Cutter:
         return self._done[expr, evaluated]
 
     def _named_if_deep(self, expr: Expr, evaluated: Expr) -> Expr:
-        expands = isinstance(expr, Call) or any(dt.is_half(part.dtype) for part in (expr, *expr.operands))
+        is_function = isinstance(expr, Call) and expr.op not in ("fma", "fmuladd")
+        expands = is_function or any(dt.is_half(part.dtype) for part in (expr, *expr.operands))
         below = max((self._levels.get(operand, operand.depth) for operand in expr.operands), default=0)
         self._levels[expr] = below + (_EXPANDED if expands and expr.operands else 1)
         if self._levels[expr] <= _MOST_LEVELS or expr.dtype == dt.HANDLE:

@@ -17,8 +17,10 @@ from treadle.arith.analyzer import equal, prove, simplify
 from treadle.errors import ScriptError
 from treadle.ir.expr import Expr, ceildiv, product, static
 from treadle.ir.graph import OpKind
+from treadle.ir.math import fmuladd
 from treadle.ops.operator import operator, require_dtype
 from treadle.ops.windows import Window
+from treadle.ops.winograd_guard import guarded
 from treadle.te import Tensor
 
 Matrix = Sequence[Sequence[Fraction | int]]
@@ -68,32 +70,24 @@ def winograd_scheme(tile: int) -> Scheme:
 def winograd_weights(filters: np.ndarray, tile: int) -> np.ndarray:
     """What `winograd_conv2d` takes in place of filters laid out as HWIO."""
     matrix = np.array(winograd_scheme(tile).weight, np.float64)
-    return _sums(np.kron(matrix, matrix), filters).reshape(tile + 2, tile + 2, *filters.shape[2:])
-
-
-def strassen_weights(matrix: np.ndarray) -> np.ndarray:
-    """What `strassen_matmul` takes in place of a matrix of even sizes."""
-    rows, columns = (size // 2 for size in matrix.shape)
-    quarters = [matrix[i * rows :, j * columns :][:rows, :columns] for i in (0, 1) for j in (0, 1)]
-    result = np.empty((7, rows, columns), matrix.dtype)
-    for out, signs in zip(result, STRASSEN.weight):
-        first, *second = sorted((n for n in range(4) if signs[n]), key=lambda n: -signs[n])
-        if second:
-            (np.add if signs[second[0]] > 0 else np.subtract)(quarters[first], quarters[second[0]], out=out)
-        else:
-            out[...] = quarters[first]
-    return result
-
-
-def _sums(matrix: np.ndarray, filters: np.ndarray) -> np.ndarray:
-    taps = np.ascontiguousarray(filters).reshape(matrix.shape[1], -1)
-    return np.einsum("pt,tn->pn", matrix.astype(filters.dtype), taps)
+    sums = np.einsum("pt,tn->pn", np.kron(matrix, matrix).astype(filters.dtype), filters.reshape(9, -1))
+    return sums.reshape(tile + 2, tile + 2, *filters.shape[2:])
 
 
 @operator("nn.winograd_conv2d", OpKind.CONTRACTION)
-def winograd_conv2d(data: Tensor, weight: Tensor, padding: Any = (0, 0), name: str = "winograd") -> Tensor:
-    """A 3x3 convolution of NHWC images. `weight` comes from `winograd_weights`, and its shape gives the tile."""
-    require_dtype("winograd_conv2d", ("float32", "float64"), data, weight)
+def winograd_conv2d(
+    data: Tensor,
+    weight: Tensor,
+    padding: Any = (0, 0),
+    direct: Tensor | None = None,
+    scales: Tensor | None = None,
+    name: str = "winograd",
+) -> Tensor:
+    """A 3x3 convolution of NHWC images. `weight` comes from `winograd_weights`, and its shape gives the tile.
+
+    With the `direct` filters, as HWIO, and the `scales` of their `Balance`, doubtful results are summed directly.
+    """
+    require_dtype("winograd_conv2d", ("float32", "float64"), data, weight, direct, scales)
     span = static(weight.shape[0]) if weight.ndim == 4 else None
     if data.ndim != 4 or span is None or span - 2 not in _POINTS or not _agrees(weight, span, span, data.shape[3]):
         raise ScriptError(f"winograd_conv2d of {list(data.shape)} cannot use weights of {list(weight.shape)}")
@@ -131,16 +125,24 @@ def winograd_conv2d(data: Tensor, weight: Tensor, padding: Any = (0, 0), name: s
         lambda i, q, t, f: _row_of(scheme.output, i, [products[p, q, t, f] for p in spans]),
         f"{name}_rows",
     )
-    return te.compute(
+    result = te.compute(
         (batch, height, width, filters),
         lambda n, y, x, f: _row_of(scheme.output, x % tile, [rows[y % tile, q, tile_of(n, y, x), f] for q in spans]),
         f"{name}_result",
     )
+    if direct is None and scales is None:
+        return result
+    if direct is None or scales is None or not (_is(direct, 3, 3, channels, filters) and _is(scales, 2, channels)):
+        raise ScriptError(f"winograd_conv2d needs filters of {[3, 3, channels, filters]} and scales of {[2, channels]}")
+    return guarded(result, data, direct, scales, window, tile, name)
 
 
 @operator("strassen_matmul", OpKind.CONTRACTION)
 def strassen_matmul(data: Tensor, weight: Tensor, name: str = "strassen") -> Tensor:
-    """Matrices times the one that `strassen_weights` was given. A tile is two neighbouring rows of one matrix."""
+    """Matrices times one that is given as the seven sums of its quarters. A tile is two neighbouring rows of a matrix.
+
+    It mixes the rows of a tile, so no pass uses it. It is here because stored scripts may call it.
+    """
     require_dtype("strassen_matmul", ("float32", "float64"), data, weight)
     if not (data.ndim == weight.ndim == 3 and _agrees(weight, 7, data.shape[2] // 2) and equal(data.shape[2] % 2, 0)):
         raise ScriptError(f"strassen_matmul of {list(data.shape)} cannot use weights of {list(weight.shape)}")
@@ -173,6 +175,10 @@ def _agrees(weight: Tensor, *sizes: Any) -> bool:
     return all(map(equal, weight.shape, sizes))
 
 
+def _is(tensor: Tensor, *shape: Any) -> bool:
+    return tensor.ndim == len(shape) and _agrees(tensor, *shape)
+
+
 def _row_of(matrix: Matrix, index: Expr, terms: Sequence[Expr]) -> Expr:
     """Element `index` of `matrix @ terms`. Unrolling the index leaves only the sums."""
     *earlier, result = (_combination(row, terms) for row in matrix)
@@ -189,5 +195,5 @@ def _combination(coefficients: Sequence[Fraction | int], terms: Sequence[Expr]) 
         if abs(coefficient) == 1:
             total = total + term if coefficient > 0 else total - term
         else:
-            total = total + term * float(coefficient)
+            total = fmuladd(term, float(coefficient), total)
     return total

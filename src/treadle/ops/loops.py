@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.arith.analyzer import simplify
 from treadle.ir.expr import ZERO, Buffer, Expr, Load, Var, as_index, as_indices, cast
-from treadle.ir.stmt import Allocate, Assert, Body, Bounds, For, If, Let, Stmt, Store, While
+from treadle.ir.stmt import Allocate, Assert, Body, Bounds, For, If, Let, LoopKind, Stmt, Store, While
 from treadle.ops.axes import Index, stage
 from treadle.te.tensor import IterVar, LoopsOp, Tensor
 
@@ -65,6 +65,12 @@ class Loops:
     def range(self, name: str, extent: Any) -> Iterator[Var]:
         variable = Var(name)
         with self._nested(lambda body: For(variable, simplify(as_index(extent)), body)):
+            yield variable
+
+    @contextmanager
+    def unrolled(self, name: str, count: int) -> Iterator[Var]:
+        variable = Var(name)
+        with self._nested(lambda body: For(variable, as_index(count), body, LoopKind.UNROLLED)):
             yield variable
 
     @contextmanager

@@ -24,8 +24,8 @@ OPERATORS: dict[str, TensorOperator] = {}
 class TensorOperator(Operator):
     """An operator whose shape rule and meaning both come from one function on `te` tensors.
 
-    The function's parameters are its tensors, then its attributes, then `name`. Tensors are those annotated
-    `Tensor`; trailing ones may be `Tensor | None`; or the only one may be a `Sequence[Tensor]`.
+    The function's parameters are its tensors and its attributes, and then `name`. Tensors are those annotated
+    `Tensor`; the last ones may be `Tensor | None`; or the only one may be a `Sequence[Tensor]`.
     """
 
     def __init__(self, name: str, kind: OpKind, definition: Callable[..., Any]) -> None:
@@ -34,6 +34,8 @@ class TensorOperator(Operator):
         annotations = {p.name: str(p.annotation) for p in self._signature.parameters.values()}
         self._tensors = [parameter for parameter, annotation in annotations.items() if "Tensor" in annotation]
         self.variadic = any("Sequence" in annotations[parameter] for parameter in self._tensors)
+        self.keywords = {n: name for n, name in enumerate(self._tensors) if list(annotations)[n] != name}
+        """The tensors that come after an attribute, by their position among the tensors."""
         self.defaults = {
             p.name: p.default for p in self._signature.parameters.values() if p.name not in (*self._tensors, "name")
         }
@@ -59,7 +61,9 @@ class TensorOperator(Operator):
 
     def define(self, tensors: Sequence[te.Tensor], attrs: Mapping[str, Any]) -> tuple[te.Tensor, ...]:
         """The results, as new stages that read `tensors`."""
-        results = self._definition(*([tensors] if self.variadic else tensors), **attrs)
+        if len(tensors) > len(self._tensors) and not self.variadic:
+            raise ScriptError(f"R.{self.name} takes at most {len(self._tensors)} tensors, not {len(tensors)}")
+        results = self._definition(**dict(zip(self._tensors, [tensors] if self.variadic else tensors)), **attrs)
         return tuple(results) if isinstance(results, tuple | list) else (results,)
 
     def infer(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:

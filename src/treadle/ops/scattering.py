@@ -5,7 +5,7 @@ from collections.abc import Callable
 from treadle import dtype as dt
 from treadle.arith.analyzer import prove
 from treadle.errors import ScriptError
-from treadle.ir.expr import ONE, Expr, as_index, binary, static
+from treadle.ir.expr import ONE, Expr, as_index, binary, product, static
 from treadle.ir.graph import OpKind
 from treadle.ops.accumulation import NUMBERS
 from treadle.ops.axes import Index, position, stage, with_item, without_item
@@ -22,11 +22,15 @@ def _scatter(
     data: Tensor,
     updates: Tensor,
     leading: int,
+    most_hits: Expr,
     target: Callable[[Loops, Index], Callable[[Index], Index]],
     reduction: str,
     name: str,
 ) -> Tensor:
-    """`target` takes an index along the `leading` axes of `updates`, and then one along the rest."""
+    """`target` takes an index along the `leading` axes of `updates`, and then one along the rest.
+
+    No element gets more updates than `most_hits`.
+    """
     if reduction not in _COMBINATIONS:
         raise ScriptError(f"there is no reduction {reduction!r}; the choices are {', '.join(_COMBINATIONS)}")
     require_dtype(f"a scatter with {reduction}", NUMBERS if reduction == "mean" else dt.BITS, data, updates)
@@ -34,6 +38,8 @@ def _scatter(
     wide = dt.accumulator(data.dtype) if op in ("+", "*") else data.dtype
     if reduction == "mean" and wide in dt.INTEGERS:
         wide = "uint64" if wide in dt.UNSIGNED else "int64"
+    if op == "+" and wide == "float32" and not prove(most_hits <= dt.LONGEST_FLOAT32_SUM):
+        wide = "float64"
     result = code.result(data.shape, wide, data.__getitem__)
     counts = code.result(data.shape, dt.INDEX, lambda _: ONE) if reduction == "mean" else None
     with code.grid(updates.shape[:leading]) as outer:
@@ -82,7 +88,7 @@ def scatter_elements(
         index = with_item(outer, axis, _checked(code, indices[outer], data.shape[axis]))
         return lambda _: index
 
-    return _scatter(data, updates, updates.ndim, target, reduction, name)
+    return _scatter(data, updates, updates.ndim, updates.shape[axis], target, reduction, name)
 
 
 @operator("scatter_nd", OpKind.OPAQUE)
@@ -101,7 +107,7 @@ def scatter_nd(
         coordinates = [_checked(code, indices[(*outer, k)], size) for k, size in enumerate(data.shape[:depth])]
         return lambda inner: (*coordinates, *inner)
 
-    return _scatter(data, updates, indices.ndim - 1, target, reduction, name)
+    return _scatter(data, updates, indices.ndim - 1, product(indices.shape[:-1]), target, reduction, name)
 
 
 @operator("scatter_rows", OpKind.OPAQUE)
@@ -122,4 +128,4 @@ def scatter_rows(
         place = code.let("place", (start % size + outer[axis]) % size if circular else start + outer[axis])
         return lambda inner: (*outer[:axis], place, *inner)
 
-    return _scatter(data, updates, axis + 1, target, "update", name)
+    return _scatter(data, updates, axis + 1, ONE, target, "update", name)

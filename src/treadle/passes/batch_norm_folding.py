@@ -30,12 +30,23 @@ def _expand_batch_norm(graph: Rewriter, call: OpCall, results: tuple[Value, ...]
     shape = (-1, *[1] * (len(x.shape) - 1 - call.attrs["axis"] % len(x.shape)))
     with np.errstate(all="ignore"):
         scale = gamma / np.sqrt(variance + call.attrs["epsilon"])
-        shift = beta - mean * scale
-        scale, shift = (each.astype(x.dtype).reshape(shape) for each in (scale, shift))
+        # Only as one more term of a sum may the mean be scaled by itself. Elsewhere, `x - mean` may be all but exact.
+        is_term = _is_biased_product(graph, x)
+        shift = beta - mean * scale if is_term else beta
+        mean, scale, shift = (each.astype(x.dtype).reshape(shape) for each in (mean, scale, shift))
     if not np.isfinite([scale, shift]).all():
         return None
+    if not is_term:
+        x = graph.emit(op("subtract", x, Constant.of(mean, f"{results[0].name}_mean")))
     scaled = graph.emit(op("multiply", x, Constant.of(scale, f"{results[0].name}_scale")))
     return graph.emit(op("add", scaled, Constant.of(shift, f"{results[0].name}_shift")))
+
+
+def _is_biased_product(graph: Rewriter, value: Value) -> bool:
+    """With a constant bias, or with none."""
+    summed = (_with_constant(graph.producer(value), "add", value) or (value,))[0]
+    product = graph.producer(summed)
+    return product is not None and _channel_axes(product, summed) is not None
 
 
 def _scale_weights(graph: Rewriter, call: OpCall, results: tuple[Value, ...]) -> Replacement:

@@ -12,7 +12,6 @@ from treadle.passes.common_subexpressions import eliminate_common_subexpressions
 from treadle.passes.constant_folding import fold_constants
 from treadle.passes.control_flow import transform_with_regions
 from treadle.passes.device_fusion import fuse_where
-from treadle.passes.fast_products import use_fast_products
 from treadle.passes.layout import choose_layout, keep_channels_first
 from treadle.passes.legalization import fuse_and_legalize
 from treadle.passes.narrow_products import fit_narrow_products
@@ -25,6 +24,7 @@ from treadle.passes.reshape_sinking import sink_reshapes
 from treadle.passes.sibling_products import merge_sibling_products
 from treadle.passes.simplification import simplify_graph
 from treadle.passes.symbolic_rows import flatten_symbolic_rows
+from treadle.passes.winograd import use_winograd
 from treadle.schedules.devices import device_of
 from treadle.schedules.registry import is_customized
 from treadle.system import default_float_mode
@@ -75,7 +75,7 @@ def _run(target: Target, precision: str, mod: Module) -> Module:
     if precision == "bfloat16":
         mod = run_pass("round_operands", partial(_on_graphs, round_operands), mod)
     elif target.kind in ("cpu", "c") and target.fast_products and not is_customized(target):
-        mod = run_pass("use_fast_products", partial(_on_graphs, partial(use_fast_products, target=target)), mod)
+        mod = run_pass("use_winograd", partial(_on_graphs, partial(use_winograd, target=target)), mod)
     if has_dots:
         mod = run_pass("fit_narrow_products", partial(_on_graphs, partial(fit_narrow_products, target=target)), mod)
     return run_pass("fuse_and_legalize", partial(fuse_and_legalize, grouping=partial(fuse_where, device.fuse)), mod)

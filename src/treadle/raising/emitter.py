@@ -38,7 +38,7 @@ class Emitter(GraphBuilder):
         self._results: dict[Hashable, Value] = {}
         self._calls: dict[Value, OpCall] = {}
 
-    def call(self, op: str, *args: Value, **attrs: Any) -> Value:
+    def call(self, op: str, *args: Any, **attrs: Any) -> Value:
         operator = OPERATORS[op]
         call = operator(args, **attrs) if operator.variadic else operator(*args, **attrs)
         key = op, args, tuple(call.attrs.values()), repr(call.attrs)  # 0.0 == -0.0, and two sizes may share a name

@@ -39,6 +39,8 @@ def application(expr: Expr) -> Application | None:
             return Application("astype", (value,), {"dtype": expr.dtype})
         case Call("reinterpret", (value,)):
             return Application("bitcast", (value,), {"dtype": expr.dtype})
+        case Call("fmuladd", (a, b, c)):
+            return Application("add", (a * b, c), {})
         case Call("exp2", (value,)):
             return Application("power", (Const(2, expr.dtype), value), {})
         case Call("log2" | "log10" as op, (value,)):

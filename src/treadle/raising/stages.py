@@ -10,13 +10,13 @@ from treadle.ir.expr import Buffer, Const, Expr, Load, Var, binary, select, stat
 from treadle.ir.graph import Value
 from treadle.ir.stmt import Store
 from treadle.ir.visit import bottom_up, subexpressions, substitute, substitution
-from treadle.raising.bilinear import fast_product
 from treadle.raising.emitter import Emitter
 from treadle.raising.expressions import Scope
 from treadle.raising.fields import Field, arrange, axes_in, new_axis, one_each
 from treadle.raising.reductions import as_quotient, average, fold
 from treadle.raising.refusal import NotRaisable
 from treadle.raising.scalars import application
+from treadle.raising.winograd import WINOGRAD, winograd_call
 from treadle.te.tensor import IterVar, Reduce
 
 
@@ -41,8 +41,9 @@ class Stages:
             assert isinstance(tensor.op, te.ComputeOp)
             for source in tensor.op.input_tensors:
                 self.value(source)
-            if found := fast_product(tensor):
-                self.values[tensor] = self.graph.call(found.op, *map(self.value, found.args), **found.attrs)
+            if found := winograd_call(tensor):
+                data, weight, *guard = map(self.value, (found.data, found.weight, *found.guard))
+                self.values[tensor] = self.graph.call(WINOGRAD.name, data, weight, found.padding, *guard)
                 return self.values[tensor]
             body = tensor.op.body[tensor.value_index]
             scope = Scope(self.graph, self.values, tensor.op.axis)

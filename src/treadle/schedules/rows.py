@@ -42,6 +42,8 @@ def gather_rows(kernel: Kernel, last: BlockRV, outer: int = 0) -> list[Mark]:
     """All of the schedule but for some marks on loops, which it returns. `outer` loops belong to another block."""
     sch, stages = kernel.sch, row_stages(kernel, last)
     rank = _row_rank(kernel, stages)
+    if rank and kernel.block(last).init:  # a row's partial results then stay inside the loop over rows
+        stages.append(last := sch.cache_write(last, 0, "local"))
     for stage in reversed(stages[:-1]):  # what rows share is computed once, beforehand
         if not rank or not is_row_wise(kernel, stage, stages, rank):
             stages.remove(stage)

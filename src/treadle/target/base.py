@@ -36,7 +36,7 @@ class Target:
     `isa` is a level of the instruction set, and the host's flags are the default. `features` then adds and removes
     flags, as in "+avxvnni,-fma". The three numbers, which schedules choose their tiles by, can each be overridden.
     `--isa=neon` cross-compiles for aarch64, which `Model.export_library` then takes there.
-    `--fast-products=0` keeps every convolution and matrix product a plain sum: no Winograd, and no Strassen.
+    `--fast-products=0` keeps every convolution a direct sum, with no Winograd.
     """
 
     kind: str

@@ -158,7 +158,8 @@ class GraphPrinter(LinePrinter):
         self.line(f"{target} = R.{function}({', '.join(arguments)})")
 
     def _operator(self, call: OpCall) -> tuple[str, list[str]]:
-        arguments = [self._value(arg) for arg in call.args]
+        keywords = getattr(call.op, "keywords", {})
+        arguments = [(f"{keywords[n]}=" if n in keywords else "") + self._value(arg) for n, arg in enumerate(call.args)]
         if getattr(call.op, "variadic", False):
             arguments = [tuple_of(arguments)]
         defaults = getattr(call.op, "defaults", {})

@@ -1,12 +1,12 @@
-"""Recognising Winograd's convolution and Strassen's product, whose stages would otherwise be hundreds of operators.
+"""Recognising Winograd's convolution, whose stages would otherwise be hundreds of operators.
 
-Their weights were summed beforehand, so neither is a plain convolution or product of its arguments. Each is guessed
-from the shapes, and taken only if its definition gives the very same formula for every stage.
+Its weights were transformed beforehand, so it is no plain convolution of its arguments. The call is guessed from the
+shapes, and taken only if its definition gives the very same formula for every stage.
 """
 
 from collections.abc import Iterator, Mapping
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treadle import te
 from treadle.arith.analyzer import simplify
@@ -18,44 +18,56 @@ from treadle.ops.operator import OPERATORS
 from treadle.raising.tensors import to_tensors
 from treadle.te.tensor import Reduce
 
+WINOGRAD = OPERATORS["nn.winograd_conv2d"]
 _MOST_PADDING = 4
 
 
-class FastProduct(NamedTuple):
-    op: str
-    args: tuple[te.Tensor, te.Tensor]
-    attrs: dict[str, Any]
+class Winograd(NamedTuple):
+    """`guard` has the direct filters and the scales, or nothing."""
+
+    data: te.Tensor
+    weight: te.Tensor
+    padding: tuple[int, ...]
+    guard: tuple[te.Tensor, ...]
 
 
-def fast_product(result: te.Tensor) -> FastProduct | None:
+def winograd_call(result: te.Tensor) -> Winograd | None:
     """The call of which `result` is the last stage."""
     for guess in _guesses(result):
+        args = (guess.data, guess.weight, *guess.guard)
         try:
-            kernel = OPERATORS[guess.op].to_prim_func([TensorType(x.shape, x.dtype) for x in guess.args], guess.attrs)
+            kernel = WINOGRAD.to_prim_func([TensorType(x.shape, x.dtype) for x in args], {"padding": guess.padding})
         except ScriptError:  # the shapes do not fit
             continue
         *inputs, defined = to_tensors(kernel)
-        if _is_alike(defined, result, dict(zip(inputs, guess.args))):
+        if _is_alike(defined, result, dict(zip(inputs, args))):
             return guess
     return None
 
 
-def _guesses(result: te.Tensor) -> Iterator[FastProduct]:
-    """Both have as many stages before their products as after them."""
-    for op, steps in (("strassen_matmul", 1), ("nn.winograd_conv2d", 2)):
-        products = _source(result, steps)
-        if products is None or len(products.op.input_tensors) != 2 or products.ndim != steps + 2:
-            continue
-        sums, weight = products.op.input_tensors
-        if (data := _source(sums, steps)) is None or not data.ndim == result.ndim == weight.ndim == products.ndim:
-            continue
-        if steps == 1:
-            yield FastProduct(op, (data, weight), {})
-            continue
-        down, across = (static(simplify(result.shape[axis] + 2 - data.shape[axis])) for axis in (1, 2))
-        if down is not None and across is not None and max(down, across) <= _MOST_PADDING:
-            for top, left in product(range(down + 1), range(across + 1)):
-                yield FastProduct(op, (data, weight), {"padding": (top, left, down - top, across - left)})
+def _guesses(result: te.Tensor) -> Iterator[Winograd]:
+    guard: tuple[te.Tensor, ...] = ()
+    if len(arms := _inputs(result)) == 3:
+        doubtful, direct, result = arms
+        norms = _source(doubtful, 2)
+        data_and_scales = _inputs(norms) if norms else ()
+        guard = (*(x for x in _inputs(direct) if x.ndim == 4 and x not in data_and_scales), *data_and_scales[1:])
+        if len(guard) != 2:
+            return
+    products = _source(result, 2)
+    if products is None or len(_inputs(products)) != 2:
+        return
+    sums, weight = _inputs(products)
+    if (data := _source(sums, 2)) is None or not data.ndim == result.ndim == weight.ndim == products.ndim == 4:
+        return
+    down, across = (static(simplify(result.shape[axis] + 2 - data.shape[axis])) for axis in (1, 2))
+    if down is not None and across is not None and max(down, across) <= _MOST_PADDING:
+        for top, left in product(range(down + 1), range(across + 1)):
+            yield Winograd(data, weight, (top, left, down - top, across - left), guard)
+
+
+def _inputs(tensor: te.Tensor) -> tuple[te.Tensor, ...]:
+    return tensor.op.input_tensors if isinstance(tensor.op, te.ComputeOp) else ()
 
 
 def _source(tensor: te.Tensor, steps: int) -> te.Tensor | None:

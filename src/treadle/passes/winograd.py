@@ -1,0 +1,119 @@
+"""Replacing 3x3 convolutions by Winograd's, where its guard can vouch for the filters and an estimate says it wins.
+
+It has larger weights, so it loses where few tiles share each weight.
+"""
+
+import math
+from functools import cache, partial
+
+import numpy as np
+
+from treadle.arith.analyzer import simplify
+from treadle.ir.expr import Const, Expr, as_indices
+from treadle.ir.graph import Constant, Graph, OpCall, TensorType, Value
+from treadle.ir.visit import substitute
+from treadle.ops.bilinear import WINOGRAD_TILES, winograd_weights
+from treadle.ops.windows import per_axis
+from treadle.ops.winograd_guard import Balance, balance_of
+from treadle.passes.rewriting import Replacement, Rewriter, op, rewrite
+from treadle.schedules.kernel import size
+from treadle.target import Target
+
+_GAIN = 0.96
+"""It must be estimated to take at most this share of the direct convolution's time."""
+_FETCH_CYCLES = 0.85
+"""For one weight to come from memory, in the cycles of one core."""
+_SUM_CYCLES = 5
+"""For one vector of sums to be made, stored and read again."""
+_IMAGE = 224
+"""What a symbolic height or width is taken to be."""
+_SPARE_BYTES = 120 << 20
+"""The weights in use may grow by half, and by this much more."""
+_USUAL_MARGIN = 2.6
+"""After a ReLU, the margin of most windows is this many times the root of the channels, over the tile's span."""
+
+_Order = tuple[int, ...]
+"""The axes of a weight, as HWIO."""
+
+
+def use_winograd(graph: Graph, target: Target) -> Graph:
+    return rewrite(graph, _Planner(graph, target).winograd)
+
+
+class _Planner:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._lanes = target.lanes("float32")
+        weights = {arg for binding in graph.bindings for arg in binding.call.args if isinstance(arg, Constant)}
+        self._room = sum(size(*weight.shape) * 4 for weight in weights) // 2 + _SPARE_BYTES
+        self._balance = cache(_balance)
+        self._made: dict[tuple[Constant, _Order, int], tuple[Constant, ...]] = {}
+
+    def winograd(self, graph: Rewriter, call: OpCall, results: tuple[Value, ...]) -> Replacement:
+        if call.op.name != "nn.conv2d" or {value.dtype for value in (*call.args, *results)} != {"float32"}:
+            return None
+        (data, weight), attrs = call.args, call.attrs
+        order = tuple(attrs["kernel_layout"].index(letter) for letter in "HWIO")
+        *taps, channels, filters = (size(weight.shape[axis]) for axis in order)
+        steps = {*per_axis(attrs["strides"], 2, "strides"), *per_axis(attrs["dilation"], 2, "dilation")}
+        layouts = {attrs["data_layout"], attrs["out_layout"] or "NHWC"}
+        if taps != [3, 3] or steps != {1} or attrs["groups"] != 1 or layouts != {"NHWC"}:
+            return None
+        if not isinstance(weight, Constant) or min(channels, filters) < 2 * self._lanes:
+            return None
+        tiles = self._winning_tiles(results[0], channels, filters)
+        if not tiles or not (balance := self._balance(weight, order)):
+            return None
+        # A doubtful row is computed twice, so a tile is no use if the guard would often doubt ordinary images.
+        tile = next((n for n in tiles if balance.margin(n) <= _USUAL_MARGIN * math.sqrt(channels) / (n + 2)), None)
+        if tile is None or not (constants := self._constants(weight, order, tile, balance)):
+            return None
+        return graph.emit(op("nn.winograd_conv2d", data, constants[0], attrs["padding"], *constants[1:]))
+
+    def _winning_tiles(self, result: Value, channels: int, filters: int) -> list[int]:
+        """The fastest first."""
+        batch, height, width = _guess(result.shape[0], 1), *(_guess(x, _IMAGE) for x in result.shape[1:3])
+
+        def cycles(tile: int) -> float:
+            tiles, positions = batch * -(-height // tile) * -(-width // tile), (tile + 2) ** 2
+            return self._cycles(tiles, positions * channels * filters, 2 * positions * (channels + filters))
+
+        direct = self._cycles(batch * height * width, 9 * channels * filters, channels)
+        return sorted((tile for tile in WINOGRAD_TILES if cycles(tile) <= _GAIN * direct), key=cycles)
+
+    def _cycles(self, rows: int, weights: int, sums: int) -> float:
+        """For `rows` that each meet all the `weights`, and each need `sums`. Fetching partly hides behind the work."""
+        work, fetching = max(rows, 6) * weights / self._lanes / 2, weights * _FETCH_CYCLES
+        return math.hypot(work, fetching) + rows * sums / self._lanes * _SUM_CYCLES
+
+    def _constants(self, weight: Constant, order: _Order, tile: int, balance: Balance) -> tuple[Constant, ...]:
+        """The transformed filters, the filters as HWIO and the guard's scales. Nothing if there is no room for them."""
+        if (weight, order, tile) not in self._made:
+            matrix = [size(weight.shape[axis]) for axis in order[2:]]
+            growth = ((tile + 2) ** 2 - 9) * math.prod(matrix) * 4
+            if growth > self._room:
+                return ()
+            self._room -= growth
+            types = (TensorType(as_indices((span, span, *matrix)), "float32") for span in (tile + 2, 3))
+            self._made[weight, order, tile] = (
+                Constant(f"{weight.name}_transformed", next(types), partial(_transformed, weight, order, tile)),
+                Constant(f"{weight.name}_direct", next(types), partial(_as_hwio, weight, order)),
+                Constant.of(balance.scales(tile), f"{weight.name}_scales"),
+            )
+        return self._made[weight, order, tile]
+
+
+def _guess(extent: Expr, typical: int) -> int:
+    """The extent if its symbolic sizes are `typical`."""
+    return max(size(simplify(substitute(extent, dict.fromkeys(extent.vars, Const(typical))))), 1)
+
+
+def _as_hwio(weight: Constant, order: _Order) -> np.ndarray:
+    return np.ascontiguousarray(weight.numpy().transpose(order))
+
+
+def _transformed(weight: Constant, order: _Order, tile: int) -> np.ndarray:
+    return winograd_weights(_as_hwio(weight, order), tile)
+
+
+def _balance(weight: Constant, order: _Order) -> Balance | None:
+    return balance_of(_as_hwio(weight, order))

@@ -57,7 +57,8 @@ def plan_blocking(kernel: Kernel, product: Product, lanes: int) -> Blocking:
     blocks = kernel.choose("blocks", blocks, [n for n in (1, 2, 4, 8, 16) if n == 1 or panel_bytes >= n * 8192])
     unroll = plan_unrolling(kernel)
 
-    is_stored = product.left.buffer in kernel.func.buffers
+    # A right operand that changes is better packed by the task that uses its panel.
+    is_stored = product.left.buffer in kernel.func.buffers and kernel.is_constant(product.right.buffer)
     if product.row and product.row.extent.vars and is_stored and batch * images == 1 and panels * 2 >= ENOUGH_TASKS:
         # A typical number of rows is one chunk. Far more would leave the cache between one panel and the next.
         return Blocking(tile, Order.ROWS, kernel.choose("chunk", tiles, (tiles // 2, tiles * 2)), blocks, unroll, True)

@@ -51,7 +51,8 @@ def matmul(kernel: Kernel, handle: BlockRV) -> None:
     same_panel = size(*map(kernel.extent, nest.rows)) if plan.order is Order.PANELS and not nest.blocks else 1
     # A thread stages for itself what only its task reads, and so finds that in its own cache.
     stages_left = staged is not None and plan.order is not Order.PANELS
-    packs_right = not constant and (plan.order is Order.BATCH or (plan.order is Order.PANELS and not nest.rows))
+    owns_panel = plan.order is Order.PANELS and size(*map(kernel.extent, nest.rows)) == 1
+    packs_right = not constant and (plan.order is Order.BATCH or owns_panel)
     shared = len(nest.batch + nest.rows) if stages_left and plan.order is Order.ROWS else len(nest.outer)
     count = len(nest.batch) if plan.order is Order.BATCH else shared
     task = fused(kernel, nest.outer[:count])

@@ -42,7 +42,8 @@ def window(kernel: Kernel, handle: BlockRV) -> None:
     along = _sliding_axis(block, tap, across)
     pixels, width = _tile(kernel, handle, across, along)
     packer = None
-    if weights is not None and kernel.is_constant(weights.buffer) and can_pack(weights, across.var):
+    pays = weights is not None and (kernel.is_constant(weights.buffer) or stride(weights, across.var) != 1)
+    if weights is not None and pays and can_pack(weights, across.var):
         packer = pack(kernel, handle, weights, across.var, width, block.axes_of(AxisKind.REDUCE))
 
     loop_of = dict(zip(block.axes, sch.get_loops(handle)))

@@ -49,7 +49,7 @@ def max_pool(image):
 
 
 # The shapes, the operator and its reference; then the launches, and what the CUDA source must have.
-TILED, VECTORS = ("__shared__", r"_local\w*\[.*\] \+= .*_shared\[.*_shared\["), ("float4",)
+TILED, VECTORS = ("__shared__", r"_local\w*\[.*\] = fmaf?\(.*_shared\[.*_shared\["), ("float4",)
 CASES = {
     "ragged matmul": ([(67, 130), (130, 83)], ops.matmul, np.matmul, 1, TILED),
     "long sum": ([(20, 2048), (2048, 40)], ops.matmul, np.matmul, 2, TILED + VECTORS),

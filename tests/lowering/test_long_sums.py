@@ -116,3 +116,19 @@ def test_a_loop_that_reads_or_restarts_its_sum_keeps_its_meaning():
     x, totals, last = np.ones(1000, np.float32), np.empty(1000, np.float32), np.float32([10, 20])
     td.build(running_totals)(x, totals, last)
     assert totals.tolist() == list(range(11, 1011)) and last.tolist() == [1010, 304]
+
+
+@pytest.mark.parametrize("target", KINDS)
+def test_a_gpu_s_largest_tile(target):
+    a, b = te.placeholder((130, 1040)), te.placeholder((1040, 200))
+    sch = td.Schedule(te.create_prim_func([a, b, td.ops.matmul(a, b)]))
+    td.schedules.apply(
+        sch, target, choose=lambda name, default, _: (128, 128, 8, 8, 8, 1) if name == "tile" else default
+    )
+    x, w = (
+        np.full((130, 1040), TERM) * np.arange(130, dtype="f")[:, None],
+        np.arange(200, dtype="f") * np.ones((1040, 1), "f"),
+    )
+    with running(target):
+        td.build(sch.mod, target)(x, w, out := np.empty((130, 200), np.float32))
+    assert_near(out, x.astype(np.float64) @ w)

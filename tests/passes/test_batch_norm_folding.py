@@ -3,6 +3,7 @@ import pytest
 from graph_sketch import Sketch, checked, operators
 from onnx_models import assert_agrees, written
 
+import treadle as td
 from treadle.passes.batch_norm_folding import fold_batch_norms
 
 
@@ -49,3 +50,11 @@ def test_rounding_by_adding_a_large_number_survives():
 def test_a_scale_that_would_make_the_weights_overflow_stays_after_the_product():
     text = "(float[1,2] x) => (float[1,2] y) { p = MatMul(x, w)  y = Mul(p, scale) }"
     assert_agrees(written(text, w=[[1e20, 2e20], [3e20, 4e20]], scale=1e20), [np.full((1, 2), 1e-20, "float32")])
+
+
+def test_a_mean_of_many_deviations_is_taken_off_exactly():
+    statistics = {"gamma": [1.0], "beta": [0.0], "mean": [10000.0], "variance": [0.01]}
+    text = """(float[1,1,3] x) => (float[1,1,3] y) {
+        y = BatchNormalization<epsilon=0.0>(x, gamma, beta, mean, variance) }"""
+    found = td.compile(written(text, **statistics))(np.float32([[[10000, 10000.125, 9999.75]]]))
+    np.testing.assert_allclose(found.ravel(), [0, 1.25, -2.5], rtol=1e-6)

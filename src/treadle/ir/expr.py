@@ -41,12 +41,10 @@ FLOAT_FUNCTIONS = {
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"), 1),
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), 1),
     **dict.fromkeys(("pow", "fmod", "atan2", "copysign"), 2),
-    **dict.fromkeys(("fma", "fmuladd"), 3),
 }
-"""The functions from floats to floats, with the number of arguments of each. `round` takes ties to even.
-
-`fma` is `a * b + c` with one rounding. So is `fmuladd` if the target has an instruction for it; otherwise it has two.
-"""
+"""The functions from floats to floats, with the number of arguments of each. `round` takes ties to even."""
+MULTIPLY_ADDS = ("fma", "fmuladd")
+"""`a * b + c` of floats. `fma` rounds once. So does `fmuladd`, if the target has an instruction for that."""
 
 EFFECTS = frozenset({"call_extern", "call_kernel", "allocate_block", "prefetch"})
 """Calls that are made for what they do, and may not be merged, moved or dropped like a value."""
@@ -334,7 +332,7 @@ class Select(Expr):
 
 
 class Call(Expr):
-    """A built-in function: one of `FLOAT_FUNCTIONS`, `neg`, `abs`, `not` (logical or bitwise), or
+    """A built-in function: one of `FLOAT_FUNCTIONS` or `MULTIPLY_ADDS`, `neg`, `abs`, `not` (logical or bitwise), or
 
     - `reinterpret(x)`: the same bits as another type of the same width;
     - `call_extern(name, *args)`: a C function;
@@ -574,10 +572,7 @@ def call(op: str, *args: Any) -> Expr:
     """
     if len(args) != FLOAT_FUNCTIONS.get(op, 1):
         raise ScriptError(f"{op} takes {FLOAT_FUNCTIONS.get(op, 1)} argument(s), not {len(args)}")
-    operands: tuple[Expr, ...] = _unify(*args[:2]) if len(args) > 1 else (as_expr(args[0]),)
-    if len(args) == 3:
-        a, c = _unify(operands[0], args[2])
-        operands = (a, operands[1], c)
+    operands = _unify(*args) if len(args) == 2 else (as_expr(args[0]),)
     x = operands[0]
     if op in FLOAT_FUNCTIONS:
         dtype = x.dtype if x.dtype in dt.FLOATS else "float64" if op == "pow" else "float32"
@@ -591,6 +586,12 @@ def call(op: str, *args: Any) -> Expr:
     if op == "not" and x.dtype in dt.INTEGERS:
         return Call(op, operands, x.dtype)
     raise ScriptError(f"there is no function `{op}` of {x.dtype}")
+
+
+def multiply_add(op: str, a: Any, b: Any, c: Any) -> Expr:
+    """One of `MULTIPLY_ADDS`. Integers need no rounding, and get a plain product and sum."""
+    plain = binary("+", binary("*", a, b), c)
+    return Call(op, [cast(x, plain.dtype) for x in (a, b, c)], plain.dtype) if plain.dtype in dt.FLOATS else plain
 
 
 def reinterpret(value: Expr, dtype: str) -> Expr:

@@ -3,6 +3,8 @@
 from treadle.ir.expr import Call, Expr, Text, as_expr
 from treadle.ir.stmt import Evaluate, Stmt
 
+VOLATILE = "global.volatile"
+"""The scope of a buffer that the GPU's compiler must not keep in registers."""
 BARRIER = "gpu_barrier"
 """(is_global): waits for the block's threads, and for their writes to shared memory, or to global memory too."""
 VECTOR_COPY = "gpu_copy_vector"

@@ -16,7 +16,7 @@ asin, acos, atan, atan2 = partial(call, "asin"), partial(call, "acos"), partial(
 sinh, cosh, tanh = partial(call, "sinh"), partial(call, "cosh"), partial(call, "tanh")
 asinh, acosh, atanh = partial(call, "asinh"), partial(call, "acosh"), partial(call, "atanh")
 abs, copysign = partial(call, "abs"), partial(call, "copysign")
-fmuladd = partial(call, "fmuladd")
+fma, fmuladd = partial(expr.multiply_add, "fma"), partial(expr.multiply_add, "fmuladd")
 floordiv, floormod = partial(binary, "//"), partial(binary, "%")
 truncdiv, truncmod, div = partial(binary, "truncdiv"), partial(binary, "truncmod"), partial(binary, "/")
 indexdiv, indexmod = floordiv, floormod
@@ -34,14 +34,6 @@ nearbyint = round
 
 def const(value: Any, dtype: Any = None) -> Expr:
     return as_expr(value) if dtype is None else expr.cast(value, dtype)
-
-
-def fma(x: Any, y: Any, z: Any) -> Expr:
-    """`x * y + z`, rounded once."""
-    unfused = binary("*", x, y) + z
-    return (
-        call("fma", *(expr.cast(each, unfused.dtype) for each in (x, y, z))) if unfused.dtype in dt.FLOATS else unfused
-    )
 
 
 def rsqrt(x: Any) -> Expr:

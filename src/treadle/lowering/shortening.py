@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle import dtype as dt
 from treadle.arith.analyzer import negate
-from treadle.ir.expr import TRUE, Call, Const, DataVar, Expr, Select, select
+from treadle.ir.expr import MULTIPLY_ADDS, TRUE, Call, Const, DataVar, Expr, Select, select
 from treadle.ir.stmt import Assert, Body, If, Let, Stmt, Store
 from treadle.ir.visit import map_own_expressions, map_statements, own_expressions, same
 
@@ -50,7 +50,7 @@ class _Cutter:
         return self._done[expr, evaluated]
 
     def _named_if_deep(self, expr: Expr, evaluated: Expr) -> Expr:
-        is_function = isinstance(expr, Call) and expr.op not in ("fma", "fmuladd")
+        is_function = isinstance(expr, Call) and expr.op not in MULTIPLY_ADDS
         expands = is_function or any(dt.is_half(part.dtype) for part in (expr, *expr.operands))
         below = max((self._levels.get(operand, operand.depth) for operand in expr.operands), default=0)
         self._levels[expr] = below + (_EXPANDED if expands and expr.operands else 1)

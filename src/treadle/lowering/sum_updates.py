@@ -36,7 +36,8 @@ def fuse_sum_updates(body: Body) -> Body:
 
 def _fuse(loops: tuple[Var, ...], outer_depths: Mapping[Buffer | Var, int], body: Body) -> Body:
     """A buffer's depth is how many of the `loops` are around its last restart, and a name's, around its definition."""
-    depths = {**outer_depths, **{stmt.var: len(loops) for stmt in body if isinstance(stmt, Let)}}
+    depths = dict(outer_depths)
+    depths.update((stmt.var, len(loops)) for stmt in body if isinstance(stmt, Let))
     depths.update((buffer, len(loops)) for stmt in body for buffer in restarted_by(stmt))
 
     def fused(stmt: Stmt) -> Stmt:

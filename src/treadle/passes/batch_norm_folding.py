@@ -11,6 +11,7 @@ from treadle.passes.shapes import with_rank
 
 FOLDED_TYPES = ("float32", "float64")
 """Half-precision weights would lose too much by being rounded again, and could overflow."""
+_FAR_DEVIATIONS = 16
 _LARGEST_SCALE = 2.0**24
 """A larger one might make a weight overflow, though no result does."""
 
@@ -30,13 +31,14 @@ def _expand_batch_norm(graph: Rewriter, call: OpCall, results: tuple[Value, ...]
     shape = (-1, *[1] * (len(x.shape) - 1 - call.attrs["axis"] % len(x.shape)))
     with np.errstate(all="ignore"):
         scale = gamma / np.sqrt(variance + call.attrs["epsilon"])
-        # Only as one more term of a sum may the mean be scaled by itself. Elsewhere, `x - mean` may be all but exact.
-        is_term = _is_biased_product(graph, x)
-        shift = beta - mean * scale if is_term else beta
+        # A mean of many deviations is taken off first, which is all but exact, unless `x` is a rounded sum anyway.
+        is_far = (mean * mean > _FAR_DEVIATIONS**2 * (variance + call.attrs["epsilon"])).any()
+        centres_first = is_far and not _is_biased_product(graph, x)
+        shift = beta if centres_first else beta - mean * scale
         mean, scale, shift = (each.astype(x.dtype).reshape(shape) for each in (mean, scale, shift))
     if not np.isfinite([scale, shift]).all():
         return None
-    if not is_term:
+    if centres_first:
         x = graph.emit(op("subtract", x, Constant.of(mean, f"{results[0].name}_mean")))
     scaled = graph.emit(op("multiply", x, Constant.of(scale, f"{results[0].name}_scale")))
     return graph.emit(op("add", scaled, Constant.of(shift, f"{results[0].name}_shift")))

@@ -3,25 +3,20 @@
 from collections.abc import Sequence
 
 from treadle import te
+from treadle.analysis.accesses import written_buffers
 from treadle.analysis.structure import loads_in
 from treadle.arith.analyzer import equal
-from treadle.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Select, Var, static
-from treadle.ir.stmt import AxisKind, Block, Body, Bounds, For, Let, Store
-from treadle.ir.visit import map_operands, same, substitution
+from treadle.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Select, Var, only_of_sizes, static
+from treadle.ir.stmt import Allocate, AxisKind, Block, Body, Bounds, For, Let, Store
+from treadle.ir.visit import map_operands, replace_buffers, same, substitute_body, substitution, walk
 from treadle.raising.contents import Contents
-from treadle.te.tensor import IterVar, Reduce, ReduceVar
+from treadle.te.tensor import IterVar, LoopsOp, Reduce, ReduceVar
 
 
 def read_block(nest: Body, contents: Contents) -> dict[Buffer, te.Tensor] | None:
     """The tensors that the nest leaves in the buffers that it writes, formula for formula; None if it is otherwise."""
-    loops = []
-    while len(nest) == 1 and isinstance(nest[0], For):
-        loops.append(nest[0])
-        nest = nest[0].body
-    block = nest[0] if len(nest) == 1 else None
-    if not isinstance(block, Block) or block.predicate is not TRUE or block.matches:
-        return None
-    if (axes := _axes(loops, block)) is None:
+    loops, block = _opened(nest)
+    if block is None or (axes := _axes(loops, block)) is None:
         return None
     stores, first = _stores(block.body, axes), _stores(block.init, axes)
     summed = tuple(axes[loop.var] for loop in loops if isinstance(axes[loop.var], ReduceVar))
@@ -43,6 +38,30 @@ def read_block(nest: Body, contents: Contents) -> dict[Buffer, te.Tensor] | None
         return None
     op = te.ComputeOp(block.name, spatial, body, attrs=block.annotations)
     return {target.buffer: tensor for target, tensor in zip(stores, op.outputs)}
+
+
+def read_rows_of_loops(nest: Body, contents: Contents) -> dict[Buffer, te.Tensor] | None:
+    """Likewise for a block that is itself loops over independent rows, which stay as they are written."""
+    loops, block = _opened(nest)
+    if block is None or (axes := _axes(loops, block)) is None or not same(block.axes_of(AxisKind.SPATIAL), block.axes):
+        return None
+    results = tuple(written_buffers(nest))
+    is_new = not any(buffer in contents for buffer in results) and not any(isinstance(x, Allocate) for x in walk(nest))
+    is_box = all(loop.start is ZERO and only_of_sizes(loop.extent) for loop in loops)
+    if not (is_new and is_box and any(isinstance(stmt, For) for stmt in walk(block.body))):
+        return None
+    body = replace_buffers(substitute_body(block.body, dict(axes)), dict(contents))
+    return dict(zip(results, LoopsOp(block.name, tuple(axes[loop.var] for loop in loops), results, body).outputs))
+
+
+def _opened(nest: Body) -> tuple[list[For], Block | None]:
+    """The loops of a perfect nest, and the block inside them if it has no predicate and no views."""
+    loops = []
+    while len(nest) == 1 and isinstance(nest[0], For):
+        loops.append(nest[0])
+        nest = nest[0].body
+    block = nest[0] if len(nest) == 1 else None
+    return loops, block if isinstance(block, Block) and block.predicate is TRUE and not block.matches else None
 
 
 def _axes(loops: Sequence[For], block: Block) -> dict[Var, IterVar] | None:

@@ -7,7 +7,7 @@ from treadle.analysis.accesses import footprint, written_buffers
 from treadle.ir.expr import EFFECTS, Address, Buffer, Call
 from treadle.ir.stmt import Allocate, Assert, Body, Let, PrimFunc
 from treadle.ir.visit import blocks_in, expressions_in, substitute_body
-from treadle.raising.blocks import read_block
+from treadle.raising.blocks import read_block, read_rows_of_loops
 from treadle.raising.contents import Contents, entry_contents
 from treadle.raising.loops import read_loops
 from treadle.raising.refusal import NotRaisable
@@ -16,6 +16,7 @@ from treadle.raising.refusal import NotRaisable
 def to_tensors(func: PrimFunc) -> list[te.Tensor]:
     """A tensor for each buffer among the parameters, in order. This undoes `te.create_prim_func`.
 
+    In a model's kernel, a stage that its operator wrote as loops comes back as those loops, and not as a formula.
     Raises `UnsupportedError` if a nest of loops is no tensor expression, or a parameter is updated in place.
     """
     contents = entry_contents(func)
@@ -24,9 +25,11 @@ def to_tensors(func: PrimFunc) -> list[te.Tensor]:
             raise NotRaisable(f"{buffer.name} is both an input and a result, which a tensor cannot be")
     for nest in nests(func):
         try:
-            contents.update(read_nest(func, nest, contents))
+            tensors = read_nest(func, nest, contents)
         except NotRaisable as reason:
             raise NotRaisable(f'"{label(nest)}" is not a tensor expression: {reason}') from None
+        keeps_loops = "fused_ops" in func.attrs
+        contents.update((keeps_loops and read_rows_of_loops(nest, contents)) or tensors)
     return [contents[buffer] for buffer in func.buffers]
 
 

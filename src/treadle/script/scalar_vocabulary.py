@@ -105,6 +105,7 @@ _BINARY_SPELLINGS = {
 }  # fmt: skip
 _SHARED_WITH_TE = (
     *(name for name in expr.FLOAT_FUNCTIONS if name != "pow"),
+    *expr.MULTIPLY_ADDS,
     *("abs", "all", "any", "ceildiv", "div", "floordiv", "floormod", "if_then_else", "indexdiv", "indexmod"),
     *("isfinite", "isinf", "isnan", "nearbyint", "power", "rsqrt", "sigmoid", "truncdiv", "truncmod"),
 )

@@ -15,6 +15,7 @@ from treadle.codegen.c.syntax import Code, conditional, converted, declaration, 
 from treadle.ir.expr import (
     EFFECTS,
     FLOAT_FUNCTIONS,
+    MULTIPLY_ADDS,
     ZERO,
     Address,
     Binary,
@@ -32,7 +33,7 @@ from treadle.ir.expr import (
 from treadle.ir.visit import subexpressions
 
 INDENT = "    "
-ARITHMETIC = frozenset({*FLOAT_FUNCTIONS, "neg", "abs", "not", "reinterpret"})
+ARITHMETIC = frozenset({*FLOAT_FUNCTIONS, *MULTIPLY_ADDS, "neg", "abs", "not", "reinterpret"})
 _DEEPEST_REPEATED = 6
 """An index that is no deeper than this is written out wherever it is used."""
 

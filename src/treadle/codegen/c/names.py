@@ -27,7 +27,7 @@ _RESERVED_STEMS = re.compile(
     r"|(u?int\w*|s?size|ptrdiff|wchar|float|double|max_align|fenv)_t$|[fiu]\d+x\d+$"
 )
 """Families of macros and types, and the prefixes of generated code's own names."""
-_CALLED = _words(" ".join({*FLOAT_FUNCTIONS, "fabs", "nearbyint"} - {"round"}), ("", "f"))
+_CALLED = _words(" ".join({*FLOAT_FUNCTIONS, "fabs", "fma", "nearbyint"} - {"round"}), ("", "f"))
 """What a function's body may call, and so a variable must not hide."""
 
 _MATH = """

@@ -10,8 +10,8 @@ from treadle.codegen.c.dialect import Dialect
 from treadle.codegen.c.names import is_identifier
 from treadle.codegen.c.syntax import called
 from treadle.errors import TargetError
-from treadle.ir.expr import Address, Call, Const, Text, static
-from treadle.ir.gpu_builtins import BARRIER, VECTOR_COPY, is_barrier
+from treadle.ir.expr import Address, Buffer, Call, Const, Text, static
+from treadle.ir.gpu_builtins import BARRIER, VECTOR_COPY, VOLATILE, is_barrier
 from treadle.ir.stmt import Evaluate, For, LoopKind, PrimFunc
 from treadle.ir.visit import walk
 from treadle.lowering.gpu.nests import THREAD_AXES, bound_loops
@@ -49,6 +49,9 @@ class GPUDialect(Dialect, ABC):
         if dt.is_half(dtype) or dtype in dt.INTEGERS:
             return self.integers[list(dt.INTEGERS).index("uint16" if dt.is_half(dtype) else dtype)]
         return super().scalar(dtype)
+
+    def pointer(self, buffer: Buffer, is_written: bool) -> str:
+        return self.global_space + "volatile " * (buffer.scope == VOLATILE) + super().pointer(buffer, is_written)
 
     def pragma(self, loop: For) -> str | None:
         return "#pragma unroll" if loop.kind is LoopKind.UNROLLED else None

@@ -72,8 +72,5 @@ class OpenCLDialect(GPUDialect):
     def vector_copy(self, target: str, source: str, dtype: str, lanes: int) -> str:
         return f"vstore{lanes}(vload{lanes}(0, {source}), 0, {target})"
 
-    def pointer(self, buffer: Buffer, is_written: bool) -> str:
-        return self.global_space + super().pointer(buffer, is_written)
-
     def array(self, buffer: Buffer, name: str, count: int) -> str:
         return f"{'__local ' * buffer.scope.startswith('shared')}{self.element(buffer.dtype)} {name}[{count}];"

@@ -10,13 +10,13 @@ import numpy as np
 from treadle import dtype as dt
 from treadle.codegen.conventions import RELATIONS, conversion_dtype
 from treadle.codegen.llvm.builder import NO, YES, Builder, Value, integer, mangled
-from treadle.ir.expr import COMPARISONS, LOGICAL, Const
+from treadle.ir.expr import COMPARISONS, LOGICAL, MULTIPLY_ADDS, Const
 
 _TYPES = {"float32": "float", "float64": "double", "bool": "i1", dt.HANDLE: "ptr"}
 _FLOAT_OPS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
 _INTEGER_OPS = {"+": "add", "-": "sub", "*": "mul", "&": "and", "|": "or", "^": "xor"}
 _INTRINSICS = {"abs": "fabs", "round": "nearbyint"} | {
-    op: op for op in ("sqrt", "floor", "ceil", "trunc", "copysign", "fma", "fmuladd")
+    op: op for op in ("sqrt", "floor", "ceil", "trunc", "copysign", *MULTIPLY_ADDS)
 }
 
 

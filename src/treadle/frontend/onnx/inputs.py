@@ -30,10 +30,11 @@ def _declared_shape(info: ValueInfoProto, names: NameSupply) -> list[int | str] 
     for axis, dim in enumerate(info.type.tensor_type.shape.dim):
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             shape.append(dim.dim_value)
+        elif not isinstance(dim.dim_param, str):  # protobuf gives bytes for text that is not UTF-8
+            raise ModelError(f"the name of a size of input {info.name!r} is not text")
         else:
-            shape.append(
-                names.fresh(f"{info.name}_dim{axis}") if _PLACEHOLDER.fullmatch(dim.dim_param) else dim.dim_param
-            )
+            is_named = not _PLACEHOLDER.fullmatch(dim.dim_param)
+            shape.append(dim.dim_param if is_named else names.fresh(f"{info.name}_dim{axis}"))
     return shape
 
 

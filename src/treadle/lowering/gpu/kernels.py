@@ -19,6 +19,7 @@ from treadle.lowering.gpu.prefetching import prefetch_shared_tiles
 from treadle.lowering.gpu.registers import unroll_register_tiles
 from treadle.lowering.gpu.storage import level_of, plan_home
 from treadle.lowering.gpu.threads import Threads, require_uniform_cooperation, without_bound_loops
+from treadle.lowering.gpu.totals import spill_totals
 from treadle.lowering.gpu.variation import Variations
 from treadle.lowering.gpu.vectors import move_vectors
 from treadle.lowering.gpu.virtual import interleave_virtual_threads
@@ -48,6 +49,8 @@ class Kernel:
             for buffer in nest.by_buffer
             if buffer in depths
         }
+        self.totals: list[Buffer] = []
+        """The intermediates that its long sums need, once it is finished."""
         self._require_shared_memory_fits()
 
     def with_threads(self) -> Body:
@@ -75,7 +78,7 @@ class Kernel:
             body = simplify_body(pipelined, analyzer)
         body = count_fragments(body, analyzer)
         body = promote_accumulators(body)
-        body = block_long_sums(body, analyzer, MOST_ELEMENTS)
+        body, self.totals = spill_totals(block_long_sums(body, analyzer, MOST_ELEMENTS), body, nest)
         body = fuse_sum_updates(move_vectors(body, analyzer))
         body = widen_half_precision(shorten_expressions(body), converts_float16=True)
         return self._launched(body)

@@ -45,6 +45,7 @@ def lower_for_gpu(func: PrimFunc, target: GPUTarget) -> PrimFunc:
     body = run(check_bounds, body, Analyzer())
     body = run(_finish_kernels, body, kernels)
     intermediates = [home.buffer for home in homes.values() if level_of(home.buffer) == "global"]
+    intermediates += (buffer for kernel in kernels.values() for buffer in kernel.totals)
     return run(_place_intermediates, replace(func, body=body), intermediates)
 
 

@@ -204,7 +204,7 @@ class _Summation:
             if self._additions((stmt,), analyzer) <= self._most or (isinstance(stmt, For) and is_tile(stmt)):
                 result += (stmt, *self._for_each((stmt,), analyzer, self._flush))
             elif isinstance(stmt, For) and (steps := self._steps_in_block(stmt, analyzer)) > 1:
-                result.append(_descend(_split(stmt, steps, analyzer), analyzer, self._with_flushes))
+                result.append(_descend(_split(stmt, steps), analyzer, self._with_flushes))
             else:
                 result.append(_descend(stmt, analyzer, self._with_flushes))
         return tuple(result)
@@ -285,16 +285,15 @@ class _Summation:
 
 def _most_iterations(loop: For, analyzer: Analyzer) -> float:
     match loop.extent:
-        case Binary("min", _, Const(most)) if not loop.extent.exact:
-            return most
+        case Const(most) | Binary("min", _, Const(most)):
+            return max(most, 0)
     return max(analyzer.bounds(analyzer.linear(loop.extent))[1], 0) if loop.extent.exact else math.inf
 
 
-def _split(loop: For, steps: int, analyzer: Analyzer) -> For:
-    block = Var(f"{loop.var.name}_block")
-    count = analyzer.simplify(ceildiv(loop.extent, steps))
-    extent = analyzer.within((block, ZERO, count)).simplify(minimum(loop.extent - block * steps, steps))
-    return For(block, count, (updated(loop, start=loop.start + block * steps, extent=extent),))
+def _split(loop: For, steps: int) -> For:
+    block, count = Var(f"{loop.var.name}_block"), static(loop.extent)
+    extent = Const(steps) if count and count % steps == 0 else minimum(loop.extent - block * steps, steps)
+    return For(block, ceildiv(loop.extent, steps), (updated(loop, start=loop.start + block * steps, extent=extent),))
 
 
 def _serial(loop: For) -> For:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from raised_graphs import arguments, both_answers
+from raised_graphs import arguments, both_answers, raised
 
 import treadle as td
 from treadle import ops, te
@@ -112,3 +112,26 @@ def check_a_near_miss(seed):
 @pytest.mark.parametrize("definition", range(len(DEFINITIONS)))
 def test_a_near_miss_keeps_its_own_answer(definition):
     assert sum(check_a_near_miss(definition + len(DEFINITIONS) * trial) for trial in range(10)) >= 5
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 5, 4), (2, 5)])
+def test_an_infinite_weight_does_not_reach_a_pixel_that_skips_it(shape):
+    x, w, r = te.placeholder(shape), te.placeholder((3,)), te.reduce_axis((0, 3))
+
+    def element(*index):
+        place = index[-1] + r - 1
+        return te.sum(x[(*index[:-1], place)] * w[r], r, where=te.all(place >= 0, place < shape[-1]))
+
+    func = te.create_prim_func([x, w, te.compute(shape, element)])
+    arrays = [np.ones(shape, "float32"), np.float32([np.inf, 1, 2]), np.empty(shape, "float32")]
+    ((found, wanted),) = both_answers(func, raised(func), arrays, native=True)
+    assert (wanted[..., 0] == 3).all()
+    np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_negative_index_that_is_data_stays_an_error(rank):
+    table, places = te.placeholder((4,) * rank), te.placeholder((3,), "int64")
+    model = td.compile(raised([table, places, te.compute((3,), lambda i: table[(places[i],) * rank])]))
+    with pytest.raises(td.InputError):
+        model(np.ones((4,) * rank, "float32"), np.array([0, -1, 2]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import sys
@@ -57,12 +56,11 @@ def model_entry(model: Any, scheduler: Scheduler, shapes: Any, outputs: Any) -> 
 
 
 def _content_digest(model: Any) -> str | None:
-    from treadle.ir.graph import Constant
     from treadle.ir.module import Module
     from treadle.ir.printer import print_script
 
     if isinstance(model, Module):
-        script = print_script(without_sources(model), functools.cache(Constant.current_digest))
+        script = print_script(without_sources(model), lambda constant: constant.digest)
         return "module " + hashlib.sha256(ascii(script).encode()).hexdigest()
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
         with suppress(Exception):  # protobuf has several ways to say that a message is over 2 GB

@@ -109,11 +109,7 @@ class Constant(Value):
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the type and the elements, as they were when it was first asked for."""
-        return self.current_digest()
-
-    def current_digest(self) -> str:
-        """The elements may be those of a caller's own ONNX model, which the caller is free to edit."""
+        """A hash of the type and the elements."""
         data = self.numpy()
         digest = hashlib.sha256(f"{self.dtype}{data.shape}".encode())
         digest.update(data.reshape(-1).view(np.uint8).data)

@@ -17,8 +17,8 @@ def wrapped(index: Expr, size: Expr) -> Expr:
 
 
 @operator("take", OpKind.GATHER)
-def take(x: Tensor, indices: Tensor, axis: int | None = None, name: str = "T_take") -> Tensor:
-    """`numpy.take`. Only a vector may be given no axis."""
+def take(x: Tensor, indices: Tensor, axis: int | None = None, wraps: bool = True, name: str = "T_take") -> Tensor:
+    """`numpy.take`. Only a vector may be given no axis. Unless it `wraps`, a negative index is out of range."""
     require_dtype("the indices of take", dt.INTEGERS, indices)
     if axis is None and x.ndim != 1:
         raise ScriptError(f"take from a tensor of shape {list(x.shape)} needs an axis")
@@ -26,7 +26,8 @@ def take(x: Tensor, indices: Tensor, axis: int | None = None, name: str = "T_tak
     last = first + indices.ndim
 
     def element(index: tuple[Expr, ...]) -> Expr:
-        return x[(*index[:first], wrapped(indices[index[first:last]], x.shape[first]), *index[last:])]
+        place = indices[index[first:last]]
+        return x[(*index[:first], wrapped(place, x.shape[first]) if wraps else place, *index[last:])]
 
     return stage((*x.shape[:first], *indices.shape, *x.shape[first + 1 :]), element, name)
 
@@ -42,7 +43,9 @@ def gather_elements(data: Tensor, indices: Tensor, axis: int = 0, name: str = "T
 
 
 @operator("gather_nd", OpKind.GATHER)
-def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0, name: str = "T_gather_nd") -> Tensor:
+def gather_nd(
+    data: Tensor, indices: Tensor, batch_dims: int = 0, wraps: bool = True, name: str = "T_gather_nd"
+) -> Tensor:
     """The last axis of `indices` holds coordinates along the axes of `data` that follow the shared `batch_dims`."""
     require_dtype("the indices of gather_nd", dt.INTEGERS, indices)
     depth = static(indices.shape[-1]) if 0 <= batch_dims < indices.ndim else None
@@ -53,7 +56,8 @@ def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0, name: str = "T
     rank, indexed = indices.ndim - 1, data.shape[batch_dims : batch_dims + depth]
 
     def element(index: tuple[Expr, ...]) -> Expr:
-        coordinates = [wrapped(indices[(*index[:rank], k)], size) for k, size in enumerate(indexed)]
+        given = [indices[(*index[:rank], k)] for k in range(depth)]
+        coordinates = map(wrapped, given, indexed) if wraps else given
         return data[(*index[:batch_dims], *coordinates, *index[rank:])]
 
     return stage((*indices.shape[:-1], *data.shape[batch_dims + depth :]), element, name)

@@ -32,7 +32,7 @@ class ProductCall:
     def of(call: OpCall) -> ProductCall | None:
         if call.op.name == "matmul" and (rank := len(call.args[1].shape)) > 1:
             return ProductCall(call, len(call.args[0].shape) - 1, rank - 2, rank - 1, -1)
-        if call.op.name not in _CONVOLUTIONS:
+        if call.op.name not in _CONVOLUTIONS or call.attrs["skips_padding"]:
             return None
         data, weight = call.attrs["data_layout"], call.attrs["kernel_layout"]
         channels = (call.attrs["out_layout"] or data).index("C") - len(data)

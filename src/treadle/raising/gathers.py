@@ -27,19 +27,19 @@ def gather(
         taken, sizes = [whole[place] for place in group], [value.shape[place] for place in group]
         places, others = [indices[place] for place in group], without(field.axes, taken)
         if len(group) > 1 and not all(place.exact for place in places):  # a flat index would escape the bounds checks
-            coordinates = [field_of(_unwrapped(place, size)) for place, size in zip(places, sizes)]
+            places, wraps = _unwrapped(places, sizes)
+            coordinates = list(map(field_of, places))
             axes = tuple(dict.fromkeys(chain(*(coordinate.axes for coordinate in coordinates))))
             stacked = graph.concat([arrange(graph, each, [*one_each(axes), ()]) for each in coordinates], len(axes))
             source = arrange(graph, field, one_each((*taken, *others)))
-            field = Field(graph.call("gather_nd", source, stacked), (*axes, *others))
+            field = Field(graph.call("gather_nd", source, stacked, wraps=wraps), (*axes, *others))
             continue
-        index = _unwrapped(analyzer.simplify(flat_index(places, sizes)), sizes[0])
+        (index,), wraps = _unwrapped([analyzer.simplify(flat_index(places, sizes))], sizes)
         chosen = field_of(index.value if isinstance(index, Cast) and index.value.dtype in dt.INTEGERS else index)
         axis = next((at for at, each in enumerate(field.axes) if each in set(moving(taken))), 0)
         source = arrange(graph, field, [*one_each(others[:axis]), taken, *one_each(others[axis:])])
-        field = Field(
-            graph.call("take", source, chosen.value, axis=axis), (*others[:axis], *chosen.axes, *others[axis:])
-        )
+        result = graph.call("take", source, chosen.value, axis=axis, wraps=wraps)
+        field = Field(result, (*others[:axis], *chosen.axes, *others[axis:]))
     return field
 
 
@@ -56,6 +56,9 @@ def _is_slice(analyzer: Analyzer, index: Expr) -> bool:
     return walk is not None and len(walk.steps) <= 1
 
 
-def _unwrapped(index: Expr, size: Expr) -> Expr:
-    """The operators count a negative index from the end themselves."""
-    return index.otherwise if isinstance(index, Select) and index is wrapped(index.otherwise, size) else index
+def _unwrapped(indices: list[Expr], sizes: Sequence[Expr]) -> tuple[list[Expr], bool]:
+    """The operators count negative indices from the end themselves, if all those from data do. Also says whether."""
+    pairs = zip(indices, sizes)
+    bare = [x.otherwise if isinstance(x, Select) and x is wrapped(x.otherwise, size) else x for x, size in pairs]
+    wraps = all(index.exact or index is not inner for index, inner in zip(indices, bare))
+    return bare if wraps else indices, wraps

@@ -3,6 +3,7 @@
 import operator
 from functools import reduce
 
+from treadle import dtype as dt
 from treadle.analysis.structure import loads_in
 from treadle.arith.analyzer import negate
 from treadle.ir.expr import Binary, Cast, Const, Expr, Select, select
@@ -21,7 +22,16 @@ def contraction(scope: Scope, term: Expr) -> Field | None:
     (left, right), out_dtype = sides, None
     if isinstance(left, Cast) and isinstance(right, Cast) and left.value.dtype == right.value.dtype != "bool":
         left, right, out_dtype = left.value, right.value, term.dtype
+    if _skips(scope, term) and term.dtype in dt.FLOATS:  # a matmul would make NaN of an infinity by the padding
+        return convolution(scope, left, right, out_dtype, skips_padding=True)
     return convolution(scope, left, right, out_dtype) or _matmul(scope, left, right, out_dtype)
+
+
+def _skips(scope: Scope, term: Expr) -> bool:
+    """Whether `_factors` has moved a condition from around a product onto one of its factors."""
+    if isinstance(term, Binary) and term.op == "*":
+        return _skips(scope, term.a) or _skips(scope, term.b)
+    return isinstance(term, Select) and len(_factors(scope, term)) > 1
 
 
 def _factors(scope: Scope, term: Expr) -> list[Expr]:

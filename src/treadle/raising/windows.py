@@ -167,7 +167,7 @@ def _image(
     return Image(field, rows, columns, (_Slide(), *guess.values())[-2:], padding, axes_in(indices[0]))
 
 
-def convolution(scope: Scope, a: Expr, b: Expr, out_dtype: str | None) -> Field | None:
+def convolution(scope: Scope, a: Expr, b: Expr, out_dtype: str | None, skips_padding: bool = False) -> Field | None:
     """The sum of `a * b`, if either is an image under a window and the other is the same at each pixel."""
     shared = axes_in(a) & axes_in(b)
     groups = among(scope.spatial, shared)
@@ -185,7 +185,8 @@ def convolution(scope: Scope, a: Expr, b: Expr, out_dtype: str | None) -> Field 
     for guess, (value, indices), weight in readings:
         if not (_slides(guess) if slides else _is_pointwise(scope, weight)):
             continue
-        if image := _image(scope, value, indices, guess, lambda fill: fill == 0):
+        image = _image(scope, value, indices, guess, lambda fill: fill == 0)
+        if image and not (skips_padding and all(pad is ZERO for pad in image.padding)):
             batch, depth = without(among(image.others, scope.spatial), groups), among(image.others, scope.summed)
             x, data_layout = image.tensor(scope, batch, (*groups, *depth))
             filters = (*groups, *among(scope.spatial, axes_in(weight) - shared))
@@ -193,7 +194,8 @@ def convolution(scope: Scope, a: Expr, b: Expr, out_dtype: str | None) -> Field 
             w, kernel_layout = _laid_out(scope, scope.field(weight), roles, _FILTER_LAYOUTS)
             axes, out_layout = image.result(scope, batch, filters, data_layout)
             layouts = {"data_layout": data_layout, "kernel_layout": kernel_layout, "out_layout": out_layout}
-            result = scope.graph.call("nn.conv2d", x, w, groups=count, out_dtype=out_dtype, **image.geometry, **layouts)
+            attrs = {"groups": count, "out_dtype": out_dtype, "skips_padding": skips_padding, **image.geometry}
+            result = scope.graph.call("nn.conv2d", x, w, **attrs, **layouts)
             return Field(result, tuple(axes))
     return None
 

@@ -32,6 +32,7 @@ nav:
       - onnx.md
       - onnx-operators.md
       - pytorch.md
+      - accuracy.md
       - precision.md
   - Schedule by hand:
       - Tutorial: tutorial.md

@@ -14,7 +14,7 @@ from models import fetch
 import treadle as td
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from raised_graphs import arguments, both_answers, calls, scrambled
+from support.raised_graphs import arguments, both_answers, calls, scrambled
 
 TOLERANCE = 1e-4
 """Of the largest value of a result. The two sides sum in different orders."""

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx_lookup import IDS, save_lookup
-from onnx_models import single
+from support.onnx_lookup import IDS, save_lookup
+from support.onnx_models import single
 
 RACE = Path(__file__).parent.parent / "benchmarks" / "run.py"
 

@@ -5,7 +5,7 @@ import time
 import numpy as np
 import onnx
 import pytest
-from onnx_models import written
+from support.onnx_models import written
 
 import treadle as td
 

@@ -5,9 +5,9 @@ from functools import reduce
 import numpy as np
 import pytest
 from onnx import helper
-from onnx_models import expected
-from random_networks import random_network
-from small_models import make_model
+from support.onnx_models import expected
+from support.random_networks import random_network
+from support.small_models import make_model
 
 import treadle as td
 from treadle import te

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from treadle.passes.pipeline import get_pipeline
     from treadle.passes.recording import record_passes
     from treadle.raising import raise_to_graph
-    from treadle.schedule.intrinsics import TensorIntrin
-    from treadle.schedule.trace import Trace
+    from treadle.scheduling.intrinsics.registry import TensorIntrin
+    from treadle.scheduling.trace import Trace
     from treadle.script.block_builder import BlockBuilder
     from treadle.script.parser import parse
     from treadle.target import Target
@@ -44,8 +44,8 @@ _HOMES = {
     "PrimFunc": "ir.stmt",
     "Schedule": "driver.checking",
     "Target": "target",
-    "TensorIntrin": "schedule.intrinsics",
-    "Trace": "schedule.trace",
+    "TensorIntrin": "scheduling.intrinsics.registry",
+    "Trace": "scheduling.trace",
     "append": "frontend.appending",
     "build": "driver",
     "compile": "driver",

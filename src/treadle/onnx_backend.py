@@ -16,7 +16,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from treadle.driver import Model, compile
 from treadle.errors import InputError, TargetError, UnsupportedError
-from treadle.frontend.emitting.emitter import NotConstant
+from treadle.frontend.builder.emitter import NotConstant
 from treadle.frontend.onnx.importer import from_onnx
 
 __all__ = [

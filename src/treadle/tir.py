@@ -4,7 +4,7 @@ from treadle.driver.checking import Schedule
 from treadle.errors import ScheduleError
 from treadle.ir.math import if_then_else
 from treadle.ir.stmt import PrimFunc
-from treadle.schedule.intrinsics import TensorIntrin
-from treadle.schedule.trace import Trace
+from treadle.scheduling.intrinsics.registry import TensorIntrin
+from treadle.scheduling.trace import Trace
 
 __all__ = ["PrimFunc", "Schedule", "ScheduleError", "TensorIntrin", "Trace", "if_then_else"]

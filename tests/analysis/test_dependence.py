@@ -4,7 +4,7 @@ import itertools
 from random import Random
 
 import pytest
-from schedule_programs import PROGRAMS, program
+from support.schedule_programs import PROGRAMS, program
 
 from treadle.analysis.accesses import Footprint, footprint, written_buffers
 from treadle.analysis.coverage import covers_buffer, private_depth

@@ -4,7 +4,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from c_programs import needs
+from support.c_programs import needs
 
 import treadle as td
 from treadle import ops, te

@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import replace
 
 import pytest
-from schedule_programs import PROGRAMS, matmul, program
+from support.schedule_programs import PROGRAMS, matmul, program
 
 import treadle as td
 from treadle.ir.expr import Buffer, Const, Var

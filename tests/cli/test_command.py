@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from onnx_lookup import EXPECTED, IDS, save_lookup
-from small_models import make_model
+from support.onnx_lookup import EXPECTED, IDS, save_lookup
+from support.small_models import make_model
 
 from treadle import driver
 from treadle.cli import main, terminal

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from c_programs import STRICT, needs
 from codegen import test_operations as operations
 from codegen import test_random_programs as random_programs
 from codegen import test_statements as statements
-from native_runs import TARGETS, assert_same, run
+from support.c_programs import STRICT, needs
+from support.native_runs import TARGETS, assert_same, run
 
 import treadle as td
 from treadle import dtype as dt

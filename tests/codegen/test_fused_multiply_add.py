@@ -4,9 +4,9 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from c_programs import Exported, needs
-from gpu_runs import KINDS, require_nvrtc, running
-from onnx_models import written
+from support.c_programs import Exported, needs
+from support.gpu_runs import KINDS, require_nvrtc, running
+from support.onnx_models import written
 
 import treadle as td
 from treadle import te

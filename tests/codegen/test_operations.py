@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from native_runs import TARGETS, assert_same, run
+from support.native_runs import TARGETS, assert_same, run
 
 import treadle as td
 from treadle import dtype as dt

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from native_runs import TARGETS, assert_same, interpreted, run
+from support.native_runs import TARGETS, assert_same, interpreted, run
 
 import treadle as td
 from treadle.driver.function import source_code

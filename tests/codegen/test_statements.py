@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from native_runs import TARGETS, agrees, run
+from support.native_runs import TARGETS, agrees, run
 
 import treadle as td
 from treadle.analysis.verifier import verify

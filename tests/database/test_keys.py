@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from tuning_kernels import (
+from support.tuning_kernels import (
     BIAS,
     WEIGHTS,
     dense_graph,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tuning_kernels import BIAS, WEIGHTS, dense_model, dense_tensors, doubling, random_array, split_columns
+from support.tuning_kernels import BIAS, WEIGHTS, dense_model, dense_tensors, doubling, random_array, split_columns
 
 import treadle as td
 from treadle import tune

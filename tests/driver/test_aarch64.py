@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 import pytest
-from c_programs import needs
-from exported_libraries import UNDER_QEMU, Example
-from onnx_models import expected
-from random_networks import random_network
-from small_models import perceptron
+from support.c_programs import needs
+from support.exported_libraries import UNDER_QEMU, Example
+from support.onnx_models import expected
+from support.random_networks import random_network
+from support.small_models import perceptron
 
 import treadle as td
 

@@ -7,12 +7,12 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
-from c_programs import Exported, compile_c, needs
 from driver.test_control_flow import COUNT, SELECTION, VECTOR, X, parse, selected
 from onnx import helper
-from onnx_lookup import EXPECTED, IDS, save_lookup
-from onnx_models import expected
-from small_models import make_model, perceptron
+from support.c_programs import Exported, compile_c, needs
+from support.onnx_lookup import EXPECTED, IDS, save_lookup
+from support.onnx_models import expected
+from support.small_models import make_model, perceptron
 
 import treadle as td
 from treadle.cli import main

@@ -5,10 +5,10 @@ import re
 
 import numpy as np
 import pytest
-from c_programs import compile_c, needs
-from onnx_models import expected
-from random_networks import random_network
-from small_models import agrees, perceptron
+from support.c_programs import compile_c, needs
+from support.onnx_models import expected
+from support.random_networks import random_network
+from support.small_models import agrees, perceptron
 
 import treadle as td
 from treadle import te

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from small_models import agrees, perceptron
+from support.small_models import agrees, perceptron
 
 from treadle.driver import cache, compile
 from treadle.frontend.onnx.importer import from_onnx

@@ -12,17 +12,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from programs import finish, started
-from small_models import agrees, perceptron
+from support.programs import finish, started
+from support.small_models import agrees, perceptron
 
 import treadle as td
 from treadle.cli import main
-from treadle.driver import cache, cache_folder
+from treadle.driver import cache
+from treadle.driver.cache import folder as cache_folder
 from treadle.runtime.artifact import ArtifactWriter
 
 PROTO, REFERENCE = perceptron(rows=8, layers=1)
 PAUSING_WRITER = """
-    from small_models import agrees, perceptron
+    from support.small_models import agrees, perceptron
     proto, reference = perceptron(rows=8, layers=1)
     def pause(phase, done, total):
         if phase == "packing weights" and done == total:

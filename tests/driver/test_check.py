@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from schedule_programs import PROGRAMS, matmul, program
+from support.schedule_programs import PROGRAMS, matmul, program
 
 import treadle as td
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from small_models import agrees, perceptron
+from support.small_models import agrees, perceptron
 
 import treadle as td
 from treadle import tune

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from c_programs import compile_c, needs
-from exported_libraries import UNDER_QEMU, Example, Library, Tensor, tensor
 from onnx import helper
-from small_models import make_model, perceptron
+from support.c_programs import compile_c, needs
+from support.exported_libraries import UNDER_QEMU, Example, Library, Tensor, tensor
+from support.small_models import make_model, perceptron
 
 import treadle as td
 from treadle.cli import main

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
-from small_models import agrees, make_model, perceptron
+from support.small_models import agrees, make_model, perceptron
 
 from treadle.driver import assembler, compile
 from treadle.errors import InputError, ScriptError, UnsupportedError
@@ -13,7 +13,7 @@ from treadle.ir.equality import structural_equal
 from treadle.ir.expr import ZERO
 from treadle.ir.stmt import PrimFunc, Store
 from treadle.ir.visit import blocks_in
-from treadle.schedule.schedule import Schedule
+from treadle.scheduling.schedule import Schedule
 from treadle.script.parser import parse
 
 PROTO, REFERENCE = perceptron()

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from c_programs import needs
-from exported_libraries import Library
+from support.c_programs import needs
+from support.exported_libraries import Library
 
 import treadle as td
 from treadle.runtime.abi import ALIGNMENT, CONTEXT_FIELDS, symbol

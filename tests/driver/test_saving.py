@@ -8,8 +8,8 @@ import sys
 
 import numpy as np
 import pytest
-from programs import run
-from small_models import agrees, perceptron
+from support.programs import run
+from support.small_models import agrees, perceptron
 
 import treadle as td
 from treadle.cli import main
@@ -57,7 +57,7 @@ def test_a_loaded_model_does_not_change_when_its_file_does(path, tmp_path, monke
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "cache"))
     program = f"""
         import resource
-        from small_models import agrees, perceptron
+        from support.small_models import agrees, perceptron
         {setting}
         model, reference = td.load(sys.argv[1]), perceptron(layers=2)[1]
         np.memmap(sys.argv[1], mode="r+")[:] = 0

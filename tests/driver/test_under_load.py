@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from programs import run
-from small_models import agrees, perceptron
+from support.programs import run
+from support.small_models import agrees, perceptron
 
 import treadle as td
 from treadle.ir.expr import Const
@@ -123,7 +123,7 @@ def test_a_model_goes_to_workers(saved, method):
 def test_a_fork_while_other_threads_call_and_compile(saved):
     program = """
         import warnings
-        from small_models import agrees, perceptron
+        from support.small_models import agrees, perceptron
         warnings.simplefilter("ignore", DeprecationWarning)
         model, x = td.load(sys.argv[1], threads=3), np.ones((200, 128), "f")
         proto, reference = perceptron(rows=8, width=9, layers=1)
@@ -182,7 +182,7 @@ def test_exit_with_calls_in_flight(saved):
 
 def test_exit_with_a_compile_in_flight():
     program = """
-        from small_models import perceptron
+        from support.small_models import perceptron
         import llvmlite.binding as llvm
         emit, emitting = llvm.TargetMachine.emit_object, threading.Event()
         llvm.TargetMachine.emit_object = lambda *args: emitting.set() or emit(*args)
@@ -194,7 +194,7 @@ def test_exit_with_a_compile_in_flight():
 
 def test_a_thread_compiles_after_the_main_one_has_ended():
     program = """
-        from small_models import agrees, perceptron
+        from support.small_models import agrees, perceptron
         def serve():
             threading.main_thread().join()
             proto, reference = perceptron(rows=8, width=11, layers=1)

@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from programs import finish, started
-from small_models import agrees, perceptron
+from support.programs import finish, started
+from support.small_models import agrees, perceptron
 
 import treadle as td
 from treadle import tune

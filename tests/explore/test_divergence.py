@@ -6,8 +6,8 @@ import re
 import numpy as np
 import onnx
 import pytest
-from onnx_models import written
-from random_networks import random_network
+from support.onnx_models import written
+from support.random_networks import random_network
 
 import treadle as td
 from treadle import te

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 from onnx import helper
-from small_models import make_model, perceptron
+from support.small_models import make_model, perceptron
 
 import treadle as td
 from treadle import te

@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from small_models import make_model
+from support.small_models import make_model
 
 import treadle as td
 from treadle.cli import main
 from treadle.explore.report import render_page
 from treadle.explore.roofline import Roof
-from treadle.schedule.trace import Trace
+from treadle.scheduling.trace import Trace
 
 HOSTILE = [
     "</script><script>window.hacked=1</script>",

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import onnx
 import pytest
-from small_models import perceptron
+from support.small_models import perceptron
 
 import treadle as td
 from treadle.cli import main

@@ -4,8 +4,8 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from gpu_runs import running
-from onnx_models import single, written
+from support.gpu_runs import running
+from support.onnx_models import single, written
 
 import treadle as td
 from treadle.script import R

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_models import assert_agrees, assert_same, written
+from support.onnx_models import assert_agrees, assert_same, written
 
 import treadle as td
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_models import assert_agrees, expected, single, written
+from support.onnx_models import assert_agrees, expected, single, written
 
 import treadle as td
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import assert_same, written
+from support.onnx_models import assert_same, written
 
 import treadle as td
 from treadle import te

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
-from onnx_models import Fixed, assert_same, expected, single, written
-from random_nodes import MAKERS, Dice, symbolic
+from support.onnx_models import Fixed, assert_same, expected, single, written
+from support.random_nodes import MAKERS, Dice, symbolic
 
 import treadle as td
 

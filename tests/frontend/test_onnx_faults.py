@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from onnx_models import Fixed, assert_same, single, written
+from support.onnx_models import Fixed, assert_same, single, written
 
 import treadle as td
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from onnx_models import Fixed, assert_agrees, assert_same, expected, single, written
-from random_nodes import Dice
+from support.onnx_models import Fixed, assert_agrees, assert_same, expected, single, written
+from support.random_nodes import Dice
 
 import treadle as td
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
-from onnx_models import Fixed, assert_same, single, written
+from support.onnx_models import Fixed, assert_same, single, written
 
 from treadle.cli import main
 from treadle.errors import InputError, ModelError, TreadleError, UnsupportedError

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from onnx_models import assert_same, single
+from support.onnx_models import assert_same, single
 
 import treadle as td
 from treadle import onnx_backend

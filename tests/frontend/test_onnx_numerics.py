@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
-from onnx_models import Fixed, assert_agrees, single, written
+from support.onnx_models import Fixed, assert_agrees, single, written
 
 import treadle as td
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
-from onnx_models import Fixed, assert_same, expected, single
+from support.onnx_models import Fixed, assert_same, expected, single
 
 import treadle as td
 from treadle.driver import compile

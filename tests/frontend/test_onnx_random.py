@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from c_programs import Exported, compile_c, needs
-from exported_libraries import Library
-from gpu_runs import KINDS, running
-from onnx_models import single, written
+from support.c_programs import Exported, compile_c, needs
+from support.exported_libraries import Library
+from support.gpu_runs import KINDS, running
+from support.onnx_models import single, written
 
 import treadle as td
 from treadle.cli import main

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import assert_agrees, assert_same, expected, written
+from support.onnx_models import assert_agrees, assert_same, expected, written
 
 import treadle as td
 from treadle.driver import compile

@@ -8,10 +8,10 @@ import treadle as td
 
 torch = pytest.importorskip("torch")
 
+from support.torch_runs import run  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention as attention  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
-from torch_runs import run  # noqa: E402
 
 
 @pytest.fixture(params=["from_torch", "torch.compile"])

@@ -8,9 +8,9 @@ import treadle as td
 
 torch = pytest.importorskip("torch")
 
+from support.torch_cases import FAMILIES, NAMES, inputs  # noqa: E402
+from support.torch_runs import run  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
-from torch_cases import FAMILIES, NAMES, inputs  # noqa: E402
-from torch_runs import run  # noqa: E402
 
 from treadle.frontend.torch.support import converters, decompositions  # noqa: E402
 

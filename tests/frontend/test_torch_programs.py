@@ -12,12 +12,12 @@ import treadle as td
 
 torch = pytest.importorskip("torch")
 
+from support.torch_runs import assert_matches, run  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._higher_order_ops import scan  # noqa: E402
 from torch._higher_order_ops.map import map as map_rows  # noqa: E402
 from torch.export import Dim  # noqa: E402
 from torch.nn import functional  # noqa: E402
-from torch_runs import assert_matches, run  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from gpu_runs import IS_REAL, KINDS, agrees, require_nvrtc, running
-from gpu_schedules import add, spread
+from support.gpu_runs import IS_REAL, KINDS, agrees, require_nvrtc, running
+from support.gpu_schedules import add, spread
 
 import treadle as td
 from treadle.script import T

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from gpu_runs import agrees, running, small_numbers, spilled_bytes
-from gpu_schedules import add, load_together, matmul, row_sums, spread, tensor_core_matmul, tile_matmul
+from support.gpu_runs import agrees, running, small_numbers, spilled_bytes
+from support.gpu_schedules import add, load_together, matmul, row_sums, spread, tensor_core_matmul, tile_matmul
 
 import treadle as td
 from treadle import te

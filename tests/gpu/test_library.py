@@ -5,10 +5,10 @@ from random import Random
 
 import numpy as np
 import pytest
-from gpu_runs import require_nvrtc, running, spilled_bytes
-from native_runs import run
 from numpy.lib.stride_tricks import sliding_window_view
-from schedule_programs import PROGRAMS, assert_same_answers, program, random_pipeline
+from support.gpu_runs import require_nvrtc, running, spilled_bytes
+from support.native_runs import run
+from support.schedule_programs import PROGRAMS, assert_same_answers, program, random_pipeline
 
 import treadle as td
 from treadle import ops, schedules, te

@@ -5,7 +5,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from gpu_runs import IS_REAL, KINDS, running
+from support.gpu_runs import IS_REAL, KINDS, running
 
 import treadle as td
 from treadle.ir.graph import Constant

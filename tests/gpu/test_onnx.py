@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from gpu_runs import require_nvrtc, running, spilled_bytes
-from onnx_models import assert_same, expected, written
-from random_nodes import MAKERS, Dice, symbolic
+from support.gpu_runs import require_nvrtc, running, spilled_bytes
+from support.onnx_models import assert_same, expected, written
+from support.random_nodes import MAKERS, Dice, symbolic
 
 import treadle as td
 

@@ -4,8 +4,8 @@ import os
 import random
 from contextlib import suppress
 
-from gpu_runs import agrees
-from gpu_schedules import load_together
+from support.gpu_runs import agrees
+from support.gpu_schedules import load_together
 
 import treadle as td
 from treadle import te

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from gpu_runs import KINDS, running
-from gpu_schedules import add, load_together, matmul, spread
+from support.gpu_runs import KINDS, running
+from support.gpu_schedules import add, load_together, matmul, spread
 
 import treadle as td
 from treadle import te

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from schedule_programs import PROGRAMS, program
+from support.schedule_programs import PROGRAMS, program
 
 import treadle as td
 from treadle.script import I, R

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from treadle.interpreter import interpret
-from treadle.lowering.hoist import hoist_constants, reversed_copy
+from treadle.lowering.kernel.hoist import hoist_constants, reversed_copy
 from treadle.script.parser import parse
 
 

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from gpu_runs import KINDS, running
+from support.gpu_runs import KINDS, running
 
 import treadle as td
 from treadle import te

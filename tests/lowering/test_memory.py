@@ -7,7 +7,7 @@ from treadle.arith.analyzer import simplify
 from treadle.ir.expr import Const, SizeVar, as_indices
 from treadle.ir.graph import Binding, Graph, KernelCall, TensorType, Value
 from treadle.ir.visit import substitute
-from treadle.lowering.memory import plan_memory
+from treadle.lowering.graph.memory import plan_memory
 from treadle.ops.operator import OPERATORS
 
 N = SizeVar("n")

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from onnx_models import expected, written
+from support.onnx_models import expected, written
 
 import treadle as td
 

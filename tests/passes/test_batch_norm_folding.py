@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from graph_sketch import Sketch, checked, operators
-from onnx_models import assert_agrees, written
+from support.graph_sketch import Sketch, checked, operators
+from support.onnx_models import assert_agrees, written
 
 import treadle as td
-from treadle.passes.batch_norm_folding import fold_batch_norms
+from treadle.passes.simplify.batch_norm_folding import fold_batch_norms
 
 
 @pytest.mark.parametrize("bias", [False, True])

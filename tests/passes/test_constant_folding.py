@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from graph_sketch import Sketch, checked, operators
+from support.graph_sketch import Sketch, checked, operators
 
 from treadle.errors import InputError
 from treadle.ir.expr import SizeVar, as_indices
 from treadle.ir.graph import Constant, TensorType
-from treadle.passes.constant_folding import fold_constants
+from treadle.passes.simplify.constant_folding import fold_constants
 
 
 def counted(array):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from graph_sketch import Sketch, kernels, legalized
+from support.graph_sketch import Sketch, kernels, legalized
 
 from treadle.ir.expr import SizeVar
 

@@ -1,5 +1,5 @@
 import pytest
-from graph_sketch import Sketch, kernels, legalized, operator_counts
+from support.graph_sketch import Sketch, kernels, legalized, operator_counts
 
 from treadle.ir.expr import SizeVar
 

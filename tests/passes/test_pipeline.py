@@ -3,8 +3,8 @@ import time
 from itertools import pairwise
 
 import pytest
-from graph_sketch import Sketch, assert_same_answers, kernels, legalized
-from onnx_lookup import save_lookup
+from support.graph_sketch import Sketch, assert_same_answers, kernels, legalized
+from support.onnx_lookup import save_lookup
 
 from treadle import driver
 from treadle.errors import ScriptError, TargetError, UnsupportedError

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from graph_sketch import Sketch
-from onnx_models import assert_agrees, written
+from support.graph_sketch import Sketch
+from support.onnx_models import assert_agrees, written
 
 import treadle as td
 from treadle.ir.graph import Constant

@@ -2,11 +2,11 @@ import itertools
 
 import numpy as np
 import pytest
-from graph_sketch import Sketch, checked, operators
+from support.graph_sketch import Sketch, checked, operators
 
 from treadle.ir.dead_code import eliminate_dead_code
-from treadle.passes.common_subexpressions import eliminate_common_subexpressions
-from treadle.passes.simplification import simplify_graph
+from treadle.passes.simplify.common_subexpressions import eliminate_common_subexpressions
+from treadle.passes.simplify.identities import simplify_graph
 
 
 def test_dead_code_goes():

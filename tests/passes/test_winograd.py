@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from fuzzers.contract import Bounded, assert_within, convolve
-from onnx_models import expected, written
+from fuzz.contract import Bounded, assert_within, convolve
+from support.onnx_models import expected, written
 
 import treadle as td
 from treadle.script import R

@@ -4,9 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
-from emulated_x86 import TARGETS, runnable
 from ml_dtypes import bfloat16
-from onnx_models import Fixed, expected, single, written
+from support.emulated_x86 import TARGETS, runnable
+from support.onnx_models import Fixed, expected, single, written
 
 import treadle as td
 

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 import pytest
-from emulated_x86 import TARGETS, runnable
 from ml_dtypes import bfloat16
+from support.emulated_x86 import TARGETS, runnable
 
 import treadle as td
 from treadle import ops, schedules, te

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from emulated_x86 import TARGETS, bochs
 from ml_dtypes import bfloat16
-from onnx_models import Fixed, single
+from support.emulated_x86 import TARGETS, bochs
+from support.onnx_models import Fixed, single
 
 import treadle as td
 

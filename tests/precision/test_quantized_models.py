@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 import pytest
-from emulated_x86 import TARGETS, runnable
-from onnx_models import Fixed, expected, single, written
+from support.emulated_x86 import TARGETS, runnable
+from support.onnx_models import Fixed, expected, single, written
 
 import treadle as td
 from treadle.cli import main

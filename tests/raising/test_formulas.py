@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from raised_graphs import attributes, calls, raised
+from support.raised_graphs import attributes, calls, raised
 
 import treadle as td
 from treadle import ops, te

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from raised_graphs import calls, raised
+from support.raised_graphs import calls, raised
 
 import treadle as td
 from treadle import ops, schedules, te

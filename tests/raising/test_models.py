@@ -1,8 +1,8 @@
 """Every kernel that the pipeline makes of a small network comes back as operators, whatever its names say."""
 
 import pytest
-from raised_graphs import calls, raised
-from random_networks import random_network
+from support.raised_graphs import calls, raised
+from support.random_networks import random_network
 
 import treadle as td
 from treadle import te

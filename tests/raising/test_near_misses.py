@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from raised_graphs import arguments, both_answers, raised
+from support.raised_graphs import arguments, both_answers, raised
 
 import treadle as td
 from treadle import ops, te

@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from schedule_programs import PROGRAMS, program, random_pipeline, results
+from support.schedule_programs import PROGRAMS, program, random_pipeline, results
 
 import treadle as td
 

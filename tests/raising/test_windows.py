@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from raised_graphs import attributes, calls, raised
+from support.raised_graphs import attributes, calls, raised
 
 from treadle import ops, te
 

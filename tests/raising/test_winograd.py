@@ -1,7 +1,7 @@
 """Winograd's convolution comes back as its own operator, and its near misses do not."""
 
 import pytest
-from raised_graphs import attributes, calls, raised
+from support.raised_graphs import attributes, calls, raised
 
 import treadle as td
 from treadle import te

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from c_programs import needs
-from exported_libraries import Library
-from onnx_models import written
+from support.c_programs import needs
+from support.exported_libraries import Library
+from support.onnx_models import written
 
 import treadle as td
 from treadle import te

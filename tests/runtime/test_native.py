@@ -7,12 +7,12 @@ import re
 import pytest
 
 from treadle.errors import InputError, TargetError
+from treadle.platform.linux import usable_cores
 from treadle.runtime.abi import symbol
 from treadle.runtime.arena import Arena
 from treadle.runtime.cores import choose_threads
 from treadle.runtime.linker import Library
 from treadle.runtime.native import compile_object
-from treadle.system import usable_cores
 from treadle.target import Target
 
 

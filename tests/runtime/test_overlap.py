@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.lib.stride_tricks import as_strided
-from onnx_models import written
+from support.onnx_models import written
 
 import treadle as td
 from treadle.script import T

@@ -6,9 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import counting_tasks
 import numpy as np
 import pytest
+from support import counting_tasks
 
 from treadle.runtime.pool import new_context
 
@@ -55,7 +55,7 @@ def test_a_caller_that_falls_asleep_is_woken_by_the_last_worker():
 def test_idle_workers_sleep_and_survive_fork_and_exit():
     program = """
 import os, threading, time
-from counting_tasks import covers
+from support.counting_tasks import covers
 def threads(): return len(os.listdir("/proc/self/task"))
 assert covers(4, 10_000)
 time.sleep(0.3)
@@ -71,4 +71,4 @@ for _ in range(5):
         os._exit(0 if covers(3, 10_000) and threads() == 3 else 1)
     assert os.waitpid(child, 0)[1] == 0
 """
-    subprocess.run([sys.executable, "-c", program], cwd=Path(counting_tasks.__file__).parent, check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True, timeout=120)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpu_runs import running
-from onnx_models import written
+from support.gpu_runs import running
+from support.onnx_models import written
 
 import treadle as td
 from treadle.runtime.spares import Spares

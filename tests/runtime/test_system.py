@@ -5,9 +5,9 @@ import sys
 
 import numpy as np
 import pytest
-from native_runs import guarded
+from support.native_runs import guarded
 
-from treadle import system
+from treadle.platform import linux
 
 
 @pytest.mark.parametrize("size", [0, 1, 63, 64, 65, 4096, 5000])
@@ -15,7 +15,7 @@ from treadle import system
 def test_eviction_keeps_the_contents_and_touches_no_other_page(size, at_end):
     values = np.arange(size).astype(np.uint8)
     array = guarded(values, at_end)
-    system.evict_from_caches(array.ctypes.data, array.nbytes)
+    linux.evict_from_caches(array.ctypes.data, array.nbytes)
     assert np.array_equal(array, values)
 
 

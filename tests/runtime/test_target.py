@@ -4,8 +4,8 @@ import llvmlite.binding as llvm
 import pytest
 
 import treadle as td
-from treadle import system
 from treadle.errors import TargetError
+from treadle.platform import linux
 from treadle.target import Target, as_target, host_features, x86
 
 
@@ -43,7 +43,7 @@ def test_malformed_targets_are_refused(text):
 def test_the_hosts_features_are_those_that_llvm_finds():
     reported = llvm.get_host_cpu_features()
     found = {name for name in x86.FEATURES if all(reported[each] for each in x86.implied(name))}
-    if "amx-tile" in found and not system.request_tile_registers():
+    if "amx-tile" in found and not linux.request_tile_registers():
         found = {name for name in found if not name.startswith("amx")}
     assert host_features() == found
 

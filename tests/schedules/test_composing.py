@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from gpu_runs import running, small_numbers
-from native_runs import interpreted, run
+from support.gpu_runs import running, small_numbers
+from support.native_runs import interpreted, run
 
 import treadle as td
 from treadle import ops, schedules, te

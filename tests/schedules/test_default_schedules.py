@@ -4,7 +4,7 @@ from random import Random
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from schedule_programs import PROGRAMS, assert_same_answers, program, random_pipeline
+from support.schedule_programs import PROGRAMS, assert_same_answers, program, random_pipeline
 
 import treadle as td
 from treadle import ops, schedules, te

@@ -5,10 +5,10 @@ import re
 
 import numpy as np
 import pytest
-from c_programs import compile_c, needs
 from onnx import TensorProto, helper
-from onnx_models import expected
-from small_models import make_model
+from support.c_programs import compile_c, needs
+from support.onnx_models import expected
+from support.small_models import make_model
 
 import treadle as td
 from treadle import schedules, te

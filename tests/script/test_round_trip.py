@@ -22,7 +22,7 @@ from treadle.ir.printer import print_script
 from treadle.lowering.pipeline import lower
 from treadle.ops.operator import OPERATORS
 from treadle.passes.pipeline import get_pipeline
-from treadle.schedule.schedule import Schedule
+from treadle.scheduling.schedule import Schedule
 from treadle.script import I, R
 from treadle.script.parser import parse
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from native_runs import agrees
+from support.native_runs import agrees
 
 import treadle as td
 from treadle import te

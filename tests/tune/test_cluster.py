@@ -2,7 +2,7 @@ import os
 import signal
 
 import pytest
-from tuning_kernels import distances
+from support.tuning_kernels import distances
 
 import treadle as td
 from treadle import tune

@@ -3,8 +3,8 @@ from random import Random
 
 import numpy as np
 import pytest
-from gpu_runs import require_opencl
-from tuning_kernels import dense_tensors, distances, doubling, random_array
+from support.gpu_runs import require_opencl
+from support.tuning_kernels import dense_tensors, distances, doubling, random_array
 
 import treadle as td
 from treadle import ops, schedules, te, tune

@@ -1,6 +1,14 @@
 import numpy as np
 import pytest
-from tuning_kernels import BIAS, WEIGHTS, dense_graph, dense_tensors, graph, random_array, transposed_dense_graph
+from support.tuning_kernels import (
+    BIAS,
+    WEIGHTS,
+    dense_graph,
+    dense_tensors,
+    graph,
+    random_array,
+    transposed_dense_graph,
+)
 
 import treadle as td
 from treadle import ops, te, tune

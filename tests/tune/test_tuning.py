@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx_lookup import IDS, save_lookup
-from tuning_kernels import dense_tensors, distances, doubling, split_columns
+from support.onnx_lookup import IDS, save_lookup
+from support.tuning_kernels import dense_tensors, distances, doubling, split_columns
 
 import treadle as td
 from treadle import tune
@@ -81,7 +81,7 @@ def test_a_wrong_answer_a_crash_and_a_hang_each_cost_one_trial():
 
 def test_a_killed_tuner_keeps_its_trials_and_leaves_no_worker(tmp_path):
     program = (
-        "from tuning_kernels import *; from treadle import tune; import sys\n"
+        "from support.tuning_kernels import *; from treadle import tune; import sys\n"
         "tune.tune_tasks(tune.Task(distances()), sys.argv[1], 600, workers=1, strategy='random',"
         " progress=lambda progress: print(progress.trials, flush=True))"
     )

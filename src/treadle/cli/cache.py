@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from treadle.cli.terminal import print_json, print_table
-from treadle.driver.cache_folder import cache_folder, clear, entries, size_limit
+from treadle.driver.cache.folder import cache_folder, clear, entries, size_limit
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from treadle.cli.loading import load_to_run
 from treadle.cli.outputs import NAME_IT, is_stdout, require_output
 from treadle.cli.terminal import print_json, printable, progress_report
-from treadle.driver.seals import Seal, require_own_text
+from treadle.driver.export.seals import Seal, require_own_text
 from treadle.runtime.files import write_file
 
 _DEFAULT_PAGE = Path("report.html")

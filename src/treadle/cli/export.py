@@ -47,7 +47,7 @@ def _export_c(options: Namespace, folder: Path) -> list[Path]:
 
 
 def _export_library(options: Namespace, given: Path | None) -> list[Path]:
-    from treadle.driver.library import require_own_library  # it loads LLVM, which most commands do without
+    from treadle.driver.export.library import require_own_library  # it loads LLVM, which most commands do without
 
     if options.vectors or options.openmp:
         raise UsageError("--vectors and --openmp are for --c; a library always has vectors and threads")

@@ -16,8 +16,8 @@ from treadle.database.traces import decode, encode, require_safe, require_same_p
 from treadle.database.workload import Workload
 from treadle.errors import InputError
 from treadle.runtime.files import as_path, require_writable, write_file
-from treadle.schedule.schedule import Schedule
-from treadle.schedule.trace import Trace
+from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.trace import Trace
 
 
 @dataclass(frozen=True)

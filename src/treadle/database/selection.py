@@ -7,7 +7,7 @@ from treadle.database.store import Conditions, Row, Status
 from treadle.database.traces import decode
 from treadle.database.workload import Workload
 from treadle.errors import TreadleError
-from treadle.schedule.schedule import Schedule
+from treadle.scheduling.schedule import Schedule
 
 
 class StaleRecordWarning(UserWarning):

@@ -19,9 +19,9 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import Var
 from treadle.ir.stmt import Block
 from treadle.ir.visit import blocks_in, same, substitution
-from treadle.schedule.index_map import IndexMap
-from treadle.schedule.schedule import Schedule
-from treadle.schedule.trace import BlockRV, Handle, Step, Trace, map_handles
+from treadle.scheduling.index_map import IndexMap
+from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.trace import BlockRV, Handle, Step, Trace, map_handles
 
 _LOOKUPS = ("get_block", "get_sblock")
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from treadle.database.canonical import Canonical, canonical
 from treadle.database.store import Conditions
 from treadle.ir.stmt import PrimFunc
-from treadle.schedule.schedule import Schedule
+from treadle.scheduling.schedule import Schedule
 from treadle.target import Target
 
 

@@ -22,9 +22,9 @@ from treadle.ir.module import Module
 from treadle.ir.names import NameSupply
 from treadle.ir.printer import print_script
 from treadle.ir.stmt import PrimFunc
-from treadle.lowering.host import Host, host_for_graph
-from treadle.lowering.launches import Launch, Place
-from treadle.lowering.memory import storage_owners
+from treadle.lowering.graph.host import Host, host_for_graph
+from treadle.lowering.graph.launches import Launch, Place
+from treadle.lowering.graph.memory import storage_owners
 from treadle.runtime.artifact import Artifact, ArtifactWriter
 from treadle.runtime.pool import stored_pool
 

@@ -7,7 +7,7 @@ from treadle.driver.arguments import require_sizes
 from treadle.driver.comparison import Comparison, compare
 from treadle.errors import ScheduleError
 from treadle.ir.stmt import PrimFunc
-from treadle.schedule import schedule
+from treadle.scheduling import schedule
 
 
 class Schedule(schedule.Schedule):

@@ -13,7 +13,7 @@ from treadle.errors import InputError, ScheduleError
 from treadle.interpreter.scalars import size_of
 from treadle.ir.expr import Buffer, Var
 from treadle.ir.stmt import PrimFunc
-from treadle.schedule.index_map import IndexMap
+from treadle.scheduling.index_map import IndexMap
 
 _SIZES = (37, 19, 23, 11, 13, 7, 5)
 """Primes, so that no tile divides them, and no two dimensions can be mistaken for each other."""
@@ -90,7 +90,7 @@ def compare(
 
 def _compiled(func: PrimFunc) -> Callable[..., None]:
     from treadle.driver.function import build  # which loads LLVM
-    from treadle.lowering.hoist import without_bindings
+    from treadle.lowering.kernel.hoist import without_bindings
 
     return build(replace(func, body=without_bindings(func.body)))
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from treadle.driver import cache
-from treadle.driver.cache_keys import ModelEntry, model_entry
+from treadle.driver.cache.keys import ModelEntry, model_entry
 from treadle.driver.garbage import collecting_seldom
 from treadle.driver.model import Model
 from treadle.driver.progress import Progress, no_progress
@@ -21,9 +21,9 @@ from treadle.errors import InputError, ModelError, ScriptError, TargetError, wit
 from treadle.frontend.onnx.custom import DEFINITIONS
 from treadle.lowering.watching import lowering_watched_by
 from treadle.passes.recording import is_recording
+from treadle.platform.linux import default_float_mode, release_free_memory
 from treadle.runtime.artifact import Artifact, holds_artifacts
 from treadle.runtime.cores import choose_threads
-from treadle.system import default_float_mode, release_free_memory
 from treadle.target import Target, as_target
 from treadle.target.precision import require_precision, warn_if_no_faster
 
@@ -107,7 +107,7 @@ def as_module(model: Any, shapes: Any, outputs: Any) -> Module:
     from treadle.ir.graph import Graph
     from treadle.ir.module import Module
     from treadle.ir.stmt import PrimFunc
-    from treadle.schedule.schedule import Schedule
+    from treadle.scheduling.schedule import Schedule
 
     _require_uncompiled(model)
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):

@@ -14,10 +14,10 @@ from treadle.driver.manifest import parse_script
 from treadle.errors import ScriptError, UnsupportedError, within_the_stack
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
-from treadle.lowering.host import host_for_func
+from treadle.lowering.graph.host import host_for_func
+from treadle.platform.linux import default_float_mode
 from treadle.runtime.cores import choose_threads
 from treadle.runtime.files import as_path, write_file
-from treadle.system import default_float_mode
 from treadle.target import Target, as_target
 from treadle.target.gpu import GPUTarget
 

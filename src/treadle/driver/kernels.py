@@ -15,11 +15,11 @@ from treadle.errors import InputError
 from treadle.ir.graph import Constant
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
-from treadle.lowering.hoist import hoist_constants
+from treadle.lowering.kernel.hoist import hoist_constants
 from treadle.runtime.artifact import Artifact
-from treadle.schedule.amx import Strip
-from treadle.schedule.schedule import Schedule
-from treadle.schedule.trace import Trace
+from treadle.scheduling.intrinsics.amx import Strip
+from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.trace import Trace
 from treadle.target import Target
 
 

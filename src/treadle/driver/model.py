@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle import system
 from treadle.driver.backends import backend_for
 from treadle.driver.manifest import launch_labels, precision_of
 from treadle.errors import InputError
+from treadle.platform import linux
 from treadle.runtime.artifact import Artifact, write_artifacts
 from treadle.runtime.files import as_path
 from treadle.runtime.pool import adopt_pool
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from treadle.driver.profile import Profile
     from treadle.ir.module import Module
     from treadle.ir.stmt import PrimFunc
-    from treadle.schedule.schedule import Schedule
+    from treadle.scheduling.schedule import Schedule
 
 
 class Model:
@@ -62,7 +62,7 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         from treadle.driver.saving import from_bytes
 
-        with system.memory_file() as file:
+        with linux.memory_file() as file:
             write_artifacts(file, self._artifacts)
             file.seek(0)
             return from_bytes, (file.read(), self.threads)
@@ -130,7 +130,7 @@ class Model:
         Its functions start with `name`, which for libnet.so is "net" unless given. Making it needs a linker.
         A header that is there already is replaced only if it is this library's, and unedited.
         """
-        from treadle.driver.library import export_library
+        from treadle.driver.export.library import export_library
 
         return export_library(self._artifacts, path, name, self._sources)
 
@@ -143,7 +143,7 @@ class Model:
         loops on threads. Both are off, unless the target has them.
         Files that are there already are replaced only if they are from an export of the same `name`, and unedited.
         """
-        from treadle.driver.c_export import export_c
+        from treadle.driver.export.c import export_c
 
         return export_c(self._contents, directory, name, vectors, openmp, self._sources)
 

@@ -12,7 +12,7 @@ from treadle.driver.assembler import kernel_calls
 from treadle.driver.kernels import ByKernel, Contents
 from treadle.ir.expr import Const, Expr, Var
 from treadle.ir.visit import substitute
-from treadle.lowering.launches import bind_sizes
+from treadle.lowering.graph.launches import bind_sizes
 from treadle.runtime.program import Call, Program
 
 

@@ -19,9 +19,9 @@ from treadle.ir.equality import structural_equal
 from treadle.ir.graph import Graph, Value
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
+from treadle.platform.linux import default_float_mode
 from treadle.runtime.artifact import Artifact
-from treadle.schedule.schedule import Schedule
-from treadle.system import default_float_mode
+from treadle.scheduling.schedule import Schedule
 
 
 @default_float_mode()

@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from treadle import system
 from treadle.driver import cache
 from treadle.driver.model import Model
 from treadle.errors import ModelError, TargetError
+from treadle.platform import linux
 from treadle.runtime.artifact import Artifact, holds_artifacts, map_artifacts, write_artifacts
 from treadle.runtime.cores import choose_threads
 from treadle.runtime.files import as_path, open_to_read, require_writable, writing
@@ -53,7 +53,7 @@ def load(path: str | os.PathLike, threads: int | None = None, target: Target | s
 
 def from_bytes(data: bytes, threads: int) -> Model:
     """The reverse of pickling. The model keeps its code, unless it has come to a CPU that cannot run that."""
-    with system.memory_file() as file:
+    with linux.memory_file() as file:
         file.write(data)
         models = _models(map_artifacts(file, _PICKLED), _PICKLED, threads, [])
     features, first = Target().features, models[0].target.features

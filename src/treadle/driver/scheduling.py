@@ -14,7 +14,7 @@ from treadle.target import Target
 if TYPE_CHECKING:
     from treadle.database.store import Row
     from treadle.ir.stmt import PrimFunc
-    from treadle.schedule.schedule import Schedule
+    from treadle.scheduling.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Scheduler:
     def schedule(self, func: PrimFunc, constants: Sequence[int]) -> tuple[Schedule, str]:
         """The schedule and its origin. The parameters at the positions `constants` are constant."""
         from treadle import schedules
-        from treadle.schedule.schedule import Schedule
+        from treadle.scheduling.schedule import Schedule
 
         sch = Schedule(func)
         if func.is_scheduled:

@@ -14,7 +14,7 @@ from treadle.driver.scheduling import Scheduler
 from treadle.ir.expr import Buffer
 from treadle.ir.graph import IN_PLACE
 from treadle.ir.stmt import PrimFunc
-from treadle.lowering.hoist import Hoisted, hoist_constants, reversed_copy
+from treadle.lowering.kernel.hoist import Hoisted, hoist_constants, reversed_copy
 from treadle.target import Target
 
 

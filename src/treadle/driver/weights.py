@@ -14,7 +14,7 @@ from treadle.driver.manifest import ConstantRecord, parse_script
 from treadle.driver.unit import Packing
 from treadle.ir.expr import Buffer, as_indices, static
 from treadle.ir.graph import Constant, TensorType, Value
-from treadle.lowering.launches import Place
+from treadle.lowering.graph.launches import Place
 from treadle.runtime.artifact import ArtifactWriter
 
 

@@ -24,7 +24,7 @@ from treadle.explore.pairing import Pair, SourceGraph, kernels_of, pair_results
 from treadle.explore.reference import Arrays, Reference
 from treadle.frontend.onnx.ordering import label, names_read
 from treadle.ir.graph import Binding, KernelCall, Value
-from treadle.lowering.memory import storage_owners
+from treadle.lowering.graph.memory import storage_owners
 
 TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 """By the narrowest type that a kernel reads, writes or computes in. References have float32 constants in any case."""

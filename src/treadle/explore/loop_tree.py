@@ -15,8 +15,8 @@ from treadle.ir.expr import Buffer, Expr, Var
 from treadle.ir.printer import print_expr
 from treadle.ir.stmt import Allocate, AxisKind, Block, Body, For, If, LoopKind, PrimFunc, While
 from treadle.ir.visit import bodies, walk
-from treadle.schedule.trace import LoopRV, handles_in
-from treadle.schedule.tree import find
+from treadle.scheduling.trace import LoopRV, handles_in
+from treadle.scheduling.tree import find
 
 _KINDS = {LoopKind.UNROLLED: "unrolled"}
 _AXIS_LETTERS = {AxisKind.SPATIAL: "S", AxisKind.REDUCE: "R", AxisKind.SCAN: "C", AxisKind.OPAQUE: "O"}

@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from treadle.frontend.onnx.ordering import label, names_read
 from treadle.ir.graph import Binding, Graph, KernelCall, OpCall, Value, WhileCall
-from treadle.lowering.memory import storage_owners
+from treadle.lowering.graph.memory import storage_owners
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 

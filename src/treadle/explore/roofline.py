@@ -14,7 +14,7 @@ from treadle.ir.expr import static
 from treadle.ir.stmt import PrimFunc
 from treadle.runtime.abi import ALIGNMENT
 from treadle.runtime.cores import choose_threads
-from treadle.schedule.schedule import Schedule
+from treadle.scheduling.schedule import Schedule
 from treadle.target import Target, as_target
 
 _TILE_ROWS = 6

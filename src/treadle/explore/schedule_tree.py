@@ -22,7 +22,7 @@ from treadle.explore.stepping import TakenStep, take_steps
 from treadle.explore.text import visible
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
-from treadle.schedule.schedule import Schedule
+from treadle.scheduling.schedule import Schedule
 
 _LOOP_COLOURS = {"serial": "#f1f5f9", "parallel": "#bbf7d0", "vectorized": "#fde68a", "unrolled": "#ddd6fe"}
 _THREAD_COLOUR = "#a5f3fc"

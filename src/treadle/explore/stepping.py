@@ -5,8 +5,8 @@ from typing import Any
 
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
-from treadle.schedule.schedule import Schedule
-from treadle.schedule.trace import Step, Trace
+from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.trace import Step, Trace
 
 
 @dataclass(frozen=True)

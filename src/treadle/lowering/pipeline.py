@@ -6,21 +6,21 @@ from treadle.analysis.edge_cases import with_edge_cases
 from treadle.arith.analyzer import Analyzer
 from treadle.errors import within_the_stack
 from treadle.ir.stmt import Body, PrimFunc
-from treadle.lowering.approximations import approximate_functions
-from treadle.lowering.blocks import remove_blocks, shapes_in_loops
-from treadle.lowering.bounds import check_bounds
-from treadle.lowering.compaction import compact_buffers, plan_compaction
-from treadle.lowering.data import mark_data
-from treadle.lowering.half import widen_half_precision
-from treadle.lowering.long_sums import block_long_sums
-from treadle.lowering.promotion import promote_accumulators
-from treadle.lowering.shortening import shorten_expressions
-from treadle.lowering.sum_updates import fuse_sum_updates
-from treadle.lowering.versioning import version_loops
-from treadle.lowering.views import bind_views
+from treadle.lowering.kernel.approximations import approximate_functions
+from treadle.lowering.kernel.blocks import remove_blocks, shapes_in_loops
+from treadle.lowering.kernel.bounds import check_bounds
+from treadle.lowering.kernel.compaction import compact_buffers, plan_compaction
+from treadle.lowering.kernel.data import mark_data
+from treadle.lowering.kernel.half import widen_half_precision
+from treadle.lowering.kernel.let_binding import shorten_expressions
+from treadle.lowering.kernel.long_sums import block_long_sums
+from treadle.lowering.kernel.promotion import promote_accumulators
+from treadle.lowering.kernel.sum_updates import fuse_sum_updates
+from treadle.lowering.kernel.versioning import version_loops
+from treadle.lowering.kernel.views import bind_views
+from treadle.lowering.kernel.workspace import place_buffers
 from treadle.lowering.watching import Steps
-from treadle.lowering.workspace import place_buffers
-from treadle.system import default_float_mode
+from treadle.platform.linux import default_float_mode
 
 
 @within_the_stack()

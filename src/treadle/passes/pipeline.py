@@ -7,28 +7,28 @@ from treadle.errors import InputError, within_the_stack
 from treadle.ir.dead_code import eliminate_dead_code
 from treadle.ir.graph import Graph
 from treadle.ir.module import Module
-from treadle.passes.batch_norm_folding import fold_batch_norms
-from treadle.passes.common_subexpressions import eliminate_common_subexpressions
-from treadle.passes.constant_folding import fold_constants
 from treadle.passes.control_flow import transform_with_regions
-from treadle.passes.device_fusion import fuse_where
-from treadle.passes.layout import choose_layout, keep_channels_first
-from treadle.passes.legalization import fuse_and_legalize
-from treadle.passes.narrow_products import fit_narrow_products
-from treadle.passes.precision import round_operands
-from treadle.passes.quantized_products import use_integer_products
-from treadle.passes.reciprocals import multiply_by_reciprocals
+from treadle.passes.fusion.device_fusion import fuse_where
+from treadle.passes.fusion.legalization import fuse_and_legalize
+from treadle.passes.layout.channels_last import choose_layout, keep_channels_first
+from treadle.passes.layout.reshape_sinking import sink_reshapes
+from treadle.passes.layout.sibling_matmuls import merge_sibling_products
+from treadle.passes.layout.symbolic_rows import flatten_symbolic_rows
+from treadle.passes.quantization.bfloat16 import round_operands
+from treadle.passes.quantization.dot_operands import fit_narrow_products
+from treadle.passes.quantization.integer_contractions import use_integer_products
 from treadle.passes.recording import run_pass
-from treadle.passes.reshape_checks import require_reshape_counts
-from treadle.passes.reshape_sinking import sink_reshapes
-from treadle.passes.sibling_products import merge_sibling_products
-from treadle.passes.simplification import simplify_graph
-from treadle.passes.symbolic_rows import flatten_symbolic_rows
+from treadle.passes.simplify.batch_norm_folding import fold_batch_norms
+from treadle.passes.simplify.common_subexpressions import eliminate_common_subexpressions
+from treadle.passes.simplify.constant_folding import fold_constants
+from treadle.passes.simplify.identities import simplify_graph
+from treadle.passes.simplify.reciprocals import multiply_by_reciprocals
+from treadle.passes.simplify.reshape_checks import require_reshape_counts
 from treadle.passes.winograd import use_winograd
-from treadle.schedules.devices import device_of
+from treadle.platform.linux import default_float_mode
 from treadle.schedules.registry import is_customized
-from treadle.system import default_float_mode
 from treadle.target import Target, as_target
+from treadle.target.devices import device_of
 from treadle.target.precision import require_precision
 
 GRAPH_PASSES = (

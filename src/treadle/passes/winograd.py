@@ -16,7 +16,7 @@ from treadle.ops.bilinear import WINOGRAD_TILES, winograd_weights
 from treadle.ops.windows import per_axis
 from treadle.ops.winograd_guard import Balance, balance_of
 from treadle.passes.rewriting import Replacement, Rewriter, op, rewrite
-from treadle.schedules.kernel import size
+from treadle.schedules.context import size
 from treadle.target import Target
 
 _GAIN = 0.96

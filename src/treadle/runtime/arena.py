@@ -4,8 +4,8 @@ import ctypes
 import mmap
 import weakref
 
-from treadle import system
 from treadle.errors import InputError
+from treadle.platform import linux
 
 
 class Arena:
@@ -27,17 +27,17 @@ class Arena:
         return self._address
 
     def _allocate(self, size: int) -> None:
-        page = system.HUGE_PAGE if size >= system.HUGE_PAGE // 2 else mmap.PAGESIZE
+        page = linux.HUGE_PAGE if size >= linux.HUGE_PAGE // 2 else mmap.PAGESIZE
         rounded = size + -size % page
         try:
-            memory, start = system.private_memory(rounded + page if size >= 0 else -1)  # negative, it has overflowed
+            memory, start = linux.private_memory(rounded + page if size >= 0 else -1)  # negative, it has overflowed
         except (OSError, OverflowError):
             raise InputError(f"this call needs {size % 2**64:,} bytes of working memory, which is too much") from None
-        if page == system.HUGE_PAGE:
-            system.prefer_huge_pages(memory)
+        if page == linux.HUGE_PAGE:
+            linux.prefer_huge_pages(memory)
         self._memory, self._address, self._size = memory, start + -start % page, rounded
 
 
 def _free(blocks: ctypes.Array) -> None:
     for address in blocks[::2]:
-        system.free(address)
+        linux.free(address)

@@ -3,7 +3,7 @@
 from numbers import Integral
 
 from treadle.errors import InputError
-from treadle.system import usable_cores
+from treadle.platform.linux import usable_cores
 
 MAX_THREADS = 256
 

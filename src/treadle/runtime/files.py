@@ -12,8 +12,8 @@ from typing import IO, Any
 
 from xxhash import xxh3_128
 
-from treadle import system
 from treadle.errors import InputError
+from treadle.platform import linux
 from treadle.runtime.staging import BY_UMASK, EXECUTABLE, PRIVATE, partial_file
 
 Parts = Iterable[bytes | memoryview]
@@ -141,7 +141,7 @@ def _replacing(path: Path, mode: int) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _sending(path: Path, wait_for_reader: bool) -> Iterator[IO[bytes]]:
-    with system.memory_file() as file:
+    with linux.memory_file() as file:
         yield file
         file.seek(0)
         # Opening a descriptor's name again would lose its position in a file that the shell has redirected it to.

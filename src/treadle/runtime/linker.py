@@ -10,8 +10,8 @@ import mmap
 import struct
 from collections.abc import Sequence
 
-from treadle import system
 from treadle.errors import TargetError
+from treadle.platform import linux
 from treadle.runtime.elf import ObjectFile, Relocation, Symbol
 
 _ABSOLUTE_64, _RELATIVE_32, _CALL_32 = 1, 2, 4
@@ -31,7 +31,7 @@ class Library:
         self._stubs = {name: index * _STUB.size for index, name in enumerate(names)}
         self._starts: dict[tuple[ObjectFile, int], int] = {}
         code_bytes = self._place(files, len(names) * _STUB.size, writable=False)
-        self._memory, self._base = system.private_memory(self._place(files, code_bytes, writable=True))
+        self._memory, self._base = linux.private_memory(self._place(files, code_bytes, writable=True))
         self._addresses = {
             symbol.name: self._defined(file, symbol)
             for file in files
@@ -47,14 +47,14 @@ class Library:
             for relocation in file.relocations:
                 self._relocate(file, relocation)
         self._starts.clear()
-        system.make_executable(self._base, code_bytes)
+        linux.make_executable(self._base, code_bytes)
 
     def address(self, symbol: str) -> int:
         return self._addresses[symbol]
 
     def keep_forever(self) -> None:
         """Leaves the code in memory even while the interpreter shuts down."""
-        system.keep_forever(self._memory)
+        linux.keep_forever(self._memory)
 
     def _place(self, files: Sequence[ObjectFile], end: int, writable: bool) -> int:
         """Lays out the sections of one kind from `end` on, and returns the start of the next page."""
@@ -86,7 +86,7 @@ class Library:
 
 
 def _external_address(name: str) -> int:
-    if address := system.find_symbol(name):
+    if address := linux.find_symbol(name):
         return address
     raise TargetError(
         f"the code calls {name!r}, which this process does not define; "

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from string import Template
 
-from treadle import system
+from treadle.platform import linux
 from treadle.runtime.abi import ALIGNMENT, CONTEXT_FIELDS
 from treadle.runtime.cores import MAX_THREADS
 from treadle.runtime.forking import fork_safe_lock
@@ -73,5 +73,5 @@ def _entry_points() -> dict[str, int]:
     library = Library([base64.b64decode(code) for code in stored_pool().values()])
     # Workers run this code until the process ends, so nothing need stop them at exit.
     library.keep_forever()
-    system.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(library.address("pool_forget_workers")))
+    linux.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(library.address("pool_forget_workers")))
     return {field: library.address(f"pool_{field}") for field in ("parallel", "launch", "allocate")}

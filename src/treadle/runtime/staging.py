@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from treadle import system
+from treadle.platform import linux
 
 PRIVATE, BY_UMASK, EXECUTABLE = 0o600, 0o666, 0o777
 _NAME = re.compile(r"\.treadle-[0-9a-f]{16}\.partial")
@@ -25,7 +25,7 @@ def partial_file(folder: Path, mode: int) -> Iterator[IO[bytes]]:
         path = folder / f".treadle-{os.urandom(8).hex()}.partial"
         try:
             with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                system.try_lock(file, wait=True)
+                linux.try_lock(file, wait=True)
                 if path.exists():  # until it was locked, another writer could take it for abandoned
                     yield file
                     return
@@ -46,7 +46,7 @@ def remove_abandoned(folder: Path) -> None:
     with suppress(OSError):
         for name in filter(_NAME.fullmatch, os.listdir(folder)):
             with suppress(OSError), open(folder / name, "r+b") as file:
-                if system.try_lock(file):
+                if linux.try_lock(file):
                     _remove(folder / name)
 
 

@@ -1,7 +1,6 @@
 """The default schedules: ordinary functions over the public primitives, which look at structure and never at names."""
 
 from treadle.schedules.default import apply
-from treadle.schedules.devices import register_device
 from treadle.schedules.gpu.steps import (
     bind_blocks,
     bind_threads,
@@ -20,6 +19,7 @@ from treadle.schedules.library import (
 )
 from treadle.schedules.registry import register
 from treadle.schedules.report import Report
+from treadle.target.devices import register_device
 
 __all__ = [
     "KINDS",

@@ -6,25 +6,25 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import TRUE, ZERO, Buffer
 from treadle.ir.stmt import SCHEDULED, Block, LoopKind, PrimFunc
 from treadle.ir.visit import blocks_in, same
-from treadle.schedule.schedule import Schedule
-from treadle.schedule.trace import BlockRV
-from treadle.schedule.tree import own_loops, path_to
-from treadle.schedules.attention import attention, is_attention
-from treadle.schedules.bilinear import bilinear, is_bilinear
-from treadle.schedules.elementwise import elementwise, is_elementwise
+from treadle.schedules.context import Chooser, Kernel, is_injective
+from treadle.schedules.cpu.amx import is_strips, strips
+from treadle.schedules.cpu.attention import attention, is_attention
+from treadle.schedules.cpu.elementwise import elementwise, is_elementwise
+from treadle.schedules.cpu.gemm import is_matmul, matmul
+from treadle.schedules.cpu.loops import has_rows_of_loops, rows_of_loops
+from treadle.schedules.cpu.rows import rows, shares_rows
+from treadle.schedules.cpu.windows import is_window, window
+from treadle.schedules.cpu.winograd import bilinear, is_bilinear
+from treadle.schedules.fusion_requests import Wishes, implied_by_scopes
 from treadle.schedules.gpu import rules as gpu
-from treadle.schedules.inlining import inline_cheap_stages
-from treadle.schedules.kernel import Chooser, Kernel, is_injective
 from treadle.schedules.kinds import KINDS, kind_of
-from treadle.schedules.loops import has_rows_of_loops, rows_of_loops
-from treadle.schedules.matmul import is_matmul, matmul
 from treadle.schedules.registry import is_customized, registered
 from treadle.schedules.report import Outcome, Report
-from treadle.schedules.rows import rows, shares_rows
 from treadle.schedules.stages import Stages
-from treadle.schedules.strips import is_strips, strips
-from treadle.schedules.windows import is_window, window
-from treadle.schedules.wishes import Wishes, implied_by_scopes
+from treadle.schedules.steps.inlining import inline_cheap_stages
+from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.trace import BlockRV
+from treadle.scheduling.tree import own_loops, path_to
 from treadle.target import Target, as_target
 from treadle.target.gpu import GPUTarget
 

@@ -3,7 +3,7 @@
 from treadle.analysis.structure import contraction, loads_in
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import expressions_in
-from treadle.schedules.kernel import is_injective
+from treadle.schedules.context import is_injective
 from treadle.schedules.product import as_product
 
 KINDS = ("matmul", "conv", "window", "reduction", "injective")

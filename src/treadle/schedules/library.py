@@ -1,11 +1,11 @@
 """The library's schedule for each kind of block, to call on one block. Each fits `register` as it is."""
 
 from treadle.errors import ScheduleError
-from treadle.schedule.schedule import Schedule
-from treadle.schedule.trace import BlockLike
 from treadle.schedules.default import open_kernel, schedule_pending
 from treadle.schedules.kinds import kind_of
 from treadle.schedules.report import Report
+from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.trace import BlockLike
 from treadle.target import Target
 
 

@@ -7,7 +7,7 @@ from treadle.arith.division import by_constant
 from treadle.ir.expr import ONE, Load
 from treadle.ir.stmt import Axis, AxisKind, Block
 from treadle.ir.visit import subexpressions
-from treadle.schedules.kernel import size, volume
+from treadle.schedules.context import size, volume
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.errors import ScheduleError
-from treadle.schedule.schedule import Schedule
-from treadle.schedule.trace import BlockRV
 from treadle.schedules.kinds import KINDS
+from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.trace import BlockRV
 from treadle.target import Target
 
 BlockSchedule = Callable[[Schedule, BlockRV, Target], Any]

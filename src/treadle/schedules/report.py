@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from treadle.analysis.accesses import footprint
 from treadle.analysis.structure import contraction
 from treadle.ir.stmt import Block, PrimFunc, Stmt
-from treadle.schedule.tree import find
-from treadle.schedules.kernel import volume
+from treadle.schedules.context import volume
 from treadle.schedules.stages import Stages
+from treadle.scheduling.tree import find
 
 
 @dataclass(frozen=True)

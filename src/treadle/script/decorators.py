@@ -19,6 +19,7 @@ from treadle.errors import ScriptError
 from treadle.ir.graph import Constant, Graph
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
+from treadle.platform.linux import default_float_mode
 from treadle.script.forms import Directive, attributes
 from treadle.script.graph_parser import GraphParser
 from treadle.script.kernel_parser import KernelParser
@@ -26,7 +27,6 @@ from treadle.script.macros import Macro
 from treadle.script.modules import assemble, class_names, constant_finder
 from treadle.script.sandbox import Sandbox
 from treadle.script.source import Source
-from treadle.system import default_float_mode
 
 _DIRECTIVES = "__directives__"
 

@@ -33,7 +33,7 @@ from treadle.ir.stmt import (
     While,
 )
 from treadle.ir.visit import substitute_body
-from treadle.schedule.effects import require_vouched_effects
+from treadle.scheduling.legality.effects import require_vouched_effects
 from treadle.script import kernel_vocabulary
 from treadle.script.forms import Alias, Allocation, Declaration, Directive, Iteration, Launch, Loop, View, scalar
 from treadle.script.function_parser import FunctionParser

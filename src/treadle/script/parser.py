@@ -11,6 +11,7 @@ from treadle.errors import ScriptError
 from treadle.ir.graph import Constant, Graph
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
+from treadle.platform.linux import default_float_mode
 from treadle.script.decorators import FunctionDecorator, MacroDecorator, ir_module
 from treadle.script.evaluator import Evaluator
 from treadle.script.forms import Directive, Namespace
@@ -18,7 +19,6 @@ from treadle.script.modules import assemble, class_names, constant_finder
 from treadle.script.namespaces import I, R, T
 from treadle.script.sandbox import Sandbox
 from treadle.script.source import MAX_CHARACTERS, Source
-from treadle.system import default_float_mode
 
 _EXPORTS = {"I": I, "R": R, "T": T, "ir": I, "relax": R, "tir": T, "tirx": T, "ir_module": ir_module}
 _SCRIPT = Namespace("script", _EXPORTS)

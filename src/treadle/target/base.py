@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 from treadle import dtype as dt
-from treadle import system
 from treadle.errors import TargetError
+from treadle.platform import linux
 from treadle.target.x86 import FEATURES, host_features, implied
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "popcnt")
@@ -59,7 +59,7 @@ class Target:
         return Target, (str(self),)
 
     def __init__(self, text: str = "cpu", **options: Any) -> None:
-        system.require_platform()
+        linux.require_platform()
         kind, written = _parse(text)
         options = written | {name: value for name, value in options.items() if value is not None}
         for name in options:
@@ -80,7 +80,7 @@ class Target:
             "features": features,
             "vector_bits": 512 if "avx512f" in features else 256 if "avx" in features else 128,
             "vector_registers": 32 if is_arm or "avx512f" in features else 16,
-            "l2_bytes": _USUAL_L2_BYTES if is_arm else system.second_level_bytes() or _USUAL_L2_BYTES,
+            "l2_bytes": _USUAL_L2_BYTES if is_arm else linux.second_level_bytes() or _USUAL_L2_BYTES,
             "device": device,
             "fast_products": switch("fast-products", options.get("fast_products", True)),
         }

@@ -16,12 +16,12 @@ from treadle.errors import TreadleError
 from treadle.ir.equality import structural_digest
 from treadle.ir.expr import static
 from treadle.ir.stmt import PrimFunc
-from treadle.lowering.hoist import hoist_constants
-from treadle.lowering.host import host_for_func
+from treadle.lowering.graph.host import host_for_func
+from treadle.lowering.kernel.hoist import hoist_constants
 from treadle.runtime.program import Program
 from treadle.runtime.signature import Signature
-from treadle.schedules.devices import Device, device_of, register_device
 from treadle.target import Target
+from treadle.target.devices import Device, device_of, register_device
 from treadle.tune.decisions import Chooser, Decisions, Wishes
 from treadle.tune.spaces import AutoSpace
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from treadle.errors import InputError, TargetError, TreadleError, require_extra
-from treadle.system import usable_cores
+from treadle.platform.linux import usable_cores
 from treadle.target import Target
 from treadle.tune.building import Problem
 from treadle.tune.measuring import require_hardware

@@ -9,7 +9,7 @@ from treadle.ir.expr import Expr, as_indices
 from treadle.ir.graph import Binding, Constant, Graph, OpCall, OpKind, TensorType, Value
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
-from treadle.passes.legalization import fuse_and_legalize
+from treadle.passes.fusion.legalization import fuse_and_legalize
 from treadle.passes.recording import record_passes
 
 

@@ -9,7 +9,7 @@ from treadle.driver.compiler import as_module
 from treadle.driver.model import Model
 from treadle.ir.graph import Binding
 from treadle.ir.stmt import PrimFunc
-from treadle.lowering.memory import storage_owners
+from treadle.lowering.graph.memory import storage_owners
 from treadle.passes.pipeline import get_pipeline
 from treadle.target import Target, as_target
 from treadle.tune.definitions import legalized

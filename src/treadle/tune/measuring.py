@@ -19,11 +19,11 @@ from treadle.analysis.accesses import footprint, written_buffers
 from treadle.driver.comparison import as_argument, difference, sample_call
 from treadle.errors import TreadleError
 from treadle.ir.expr import Buffer
-from treadle.system import CACHE_LINE
+from treadle.platform.linux import CACHE_LINE
 from treadle.target import Target
 from treadle.target.gpu import GPUTarget
 from treadle.tune.building import Code, Problem
-from treadle.tune.coldness import as_in_a_model
+from treadle.tune.cache_flush import as_in_a_model
 
 _WORTH_KEEPING = 0.98
 """A winner takes at most this share of the incumbent's time."""

@@ -17,7 +17,7 @@ from treadle.ir.module import Module
 from treadle.ir.names import NameSupply
 from treadle.ir.stmt import PrimFunc
 from treadle.ir.visit import blocks_in
-from treadle.lowering.memory import storage_owners
+from treadle.lowering.graph.memory import storage_owners
 from treadle.tune.definitions import Definition, legalized
 from treadle.tune.resizing import with_buffers
 

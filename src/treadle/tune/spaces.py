@@ -15,11 +15,11 @@ from treadle.driver.checking import Schedule
 from treadle.errors import InputError, ScheduleError
 from treadle.ir.expr import static
 from treadle.ir.stmt import PrimFunc
-from treadle.schedule import schedule
-from treadle.schedule.sampling import divisors
-from treadle.schedule.trace import BlockLike, ExprRV, LoopRV
+from treadle.schedules.derived.stages import derive_schedule, is_well_served
+from treadle.scheduling import schedule
+from treadle.scheduling.primitives.sampling import divisors
+from treadle.scheduling.trace import BlockLike, ExprRV, LoopRV
 from treadle.tune.decisions import Chooser, Wishes
-from treadle.tune.derived.stages import derive_schedule, is_well_served
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from treadle.database.selection import select
 from treadle.database.store import Status
 from treadle.driver.arguments import require_count, require_positive
 from treadle.errors import InputError
-from treadle.system import usable_cores
+from treadle.platform.linux import usable_cores
 from treadle.tune.cost_model import CostModel
 from treadle.tune.curve import new_figure, plot_curve
 from treadle.tune.progress import Printer, Progress

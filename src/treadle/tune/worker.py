@@ -6,13 +6,13 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from treadle import system
+from treadle.platform import linux
 
 
 def serve(descriptor: int) -> None:
     """Answers each job with any number of time limits, as floats, and then with its result."""
     threading.Thread(target=_end_with_the_tuner, daemon=True).start()
-    system.disable_core_dumps()  # candidates are allowed to crash
+    linux.disable_core_dumps()  # candidates are allowed to crash
     from treadle.driver.garbage import collecting_seldom
     from treadle.tune.workers import Failure
 

@@ -16,7 +16,7 @@ from treadle.ir.expr import Address, Buffer, Call, Text
 from treadle.ir.graph import IN_PLACE
 from treadle.ir.stmt import PrimFunc, Store
 from treadle.ir.visit import bottom_up, expressions_in, map_expressions, walk
-from treadle.lowering.portable import spelled_out
+from treadle.lowering.kernel.portable import spelled_out
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from treadle.errors import TargetError
 from treadle.ir.expr import Buffer, Call, DataVar, Expr, Var, static
 from treadle.ir.stmt import Allocate, Assert, Body, For, Let, LoopKind, PrimFunc
 from treadle.ir.visit import walk
-from treadle.lowering.workspace import allocated_bytes
+from treadle.lowering.kernel.workspace import allocated_bytes
 from treadle.runtime.abi import ALIGNMENT
 
 _MOST_COPIES = 256

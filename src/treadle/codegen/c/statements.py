@@ -14,7 +14,7 @@ from treadle.codegen.c.names import Names
 from treadle.codegen.c.syntax import Code, called, converted, declaration, infix, prefix, string
 from treadle.ir.expr import ZERO, Binary, Buffer, Call, Expr, Load, Var, static
 from treadle.ir.stmt import Allocate, Assert, Body, Evaluate, For, If, Let, LoopKind, Stmt, Store, While
-from treadle.lowering.workspace import element_count
+from treadle.lowering.kernel.workspace import element_count
 
 
 class Statements(Expressions):

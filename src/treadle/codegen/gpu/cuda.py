@@ -14,7 +14,7 @@ from treadle.ir.expr import Address, Buffer, Call, Text, static
 from treadle.ir.stmt import Allocate, For, PrimFunc
 from treadle.ir.visit import walk
 from treadle.lowering.gpu.storage import level_of
-from treadle.lowering.workspace import allocated_bytes
+from treadle.lowering.kernel.workspace import allocated_bytes
 
 _WORDS = """
     and and_eq bitand bitor catch char8_t char16_t char32_t class co_await co_return co_yield compl concept consteval

@@ -12,10 +12,10 @@ from treadle.codegen.library.calling import Tables, Variant, define_run
 from treadle.codegen.library.dispatch import define_choice
 from treadle.codegen.llvm.builder import Value, integer
 from treadle.codegen.llvm.unit import Unit
+from treadle.platform.linux import HUGE_PAGE
 from treadle.runtime.abi import CONTEXT_FIELDS
 from treadle.runtime.cores import MAX_THREADS
 from treadle.runtime.signature import Parameter, Signature
-from treadle.system import HUGE_PAGE
 from treadle.target import Target
 
 FUNCTIONS = ("create", "input_count", "output_count", "input", "output", "run", "last_error", "destroy")

@@ -16,7 +16,7 @@ from treadle.codegen.llvm.frame import Frame
 from treadle.ir.expr import EFFECTS, Address, Binary, Buffer, Call, Cast, Const, Element, Expr, Load, Select, Var
 from treadle.ir.instructions import DOT_INSTRUCTIONS, halves
 from treadle.ir.visit import substitute
-from treadle.lowering.portable import spelled_out
+from treadle.lowering.kernel.portable import spelled_out
 
 
 def _index_literal(value: int) -> Value:

@@ -15,7 +15,7 @@ from treadle.codegen.llvm.loops import free_names, horizontal_reduction, interle
 from treadle.errors import TargetError
 from treadle.ir.expr import Expr, Load, Var, select, static
 from treadle.ir.stmt import Allocate, Assert, Body, Evaluate, For, If, Let, LoopKind, Stmt, Store, While
-from treadle.lowering.workspace import allocated_bytes
+from treadle.lowering.kernel.workspace import allocated_bytes
 
 _MOST_COPIES = 1024
 """Past this many copies of a body, an unrolled loop stays a loop."""

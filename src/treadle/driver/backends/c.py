@@ -43,7 +43,7 @@ class CBackend(Backend):
 def options_for(target: Target, vectors: bool | None = None, openmp: bool | None = None) -> Options:
     """What is not given is as the target has it."""
     from treadle.codegen.c.processor import Options
-    from treadle.schedules.devices import device_of
+    from treadle.target.devices import device_of
 
     if isinstance(target, CTarget):
         vectors = target.vectors if vectors is None else vectors

@@ -5,8 +5,8 @@ from functools import partial, reduce
 
 from treadle import dtype as dt
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.composites import bitcast, general_power, simple_power
-from treadle.frontend.emitting.folding import is_scalar_constant, scalar
+from treadle.frontend.builder.composites import bitcast, general_power, simple_power
+from treadle.frontend.builder.folding import is_scalar_constant, scalar
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.graph import Value

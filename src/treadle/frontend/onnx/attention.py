@@ -5,8 +5,8 @@ from functools import partial
 from treadle import dtype as dt
 from treadle.arith.analyzer import prove
 from treadle.errors import ModelError
-from treadle.frontend.emitting.composites import attention_mask
-from treadle.frontend.emitting.folding import scalar
+from treadle.frontend.builder.composites import attention_mask
+from treadle.frontend.builder.folding import scalar
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import ONE, ZERO, Expr, as_index

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from treadle.errors import InputError, ModelError, UnsupportedError
-from treadle.frontend.emitting.branching import Arm, choose
-from treadle.frontend.emitting.containers import Listed
-from treadle.frontend.emitting.data import is_from_data
-from treadle.frontend.emitting.emitter import Emitter, NotConstant, as_text
-from treadle.frontend.emitting.looping import Iteration, iterate, repeat
-from treadle.frontend.emitting.movement import flipped
+from treadle.frontend.builder.branching import Arm, choose
+from treadle.frontend.builder.containers import Listed
+from treadle.frontend.builder.data import is_from_data
+from treadle.frontend.builder.emitter import Emitter, NotConstant, as_text
+from treadle.frontend.builder.looping import Iteration, iterate, repeat
+from treadle.frontend.builder.movement import flipped
 from treadle.frontend.onnx.node import InvalidOperands, Node, converts
 from treadle.interpreter.scalars import size_of
 from treadle.ir.expr import TRUE, Const, Expr

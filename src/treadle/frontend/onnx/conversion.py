@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from treadle.errors import InputError, UnsupportedError
-from treadle.frontend.emitting.emitter import Emitter
+from treadle.frontend.builder.emitter import Emitter
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.functions import default_opset
 from treadle.frontend.onnx.inputs import parameters

@@ -1,7 +1,7 @@
 """Converters of convolutions."""
 
 from treadle.errors import ModelError
-from treadle.frontend.emitting.movement import with_channels
+from treadle.frontend.builder.movement import with_channels
 from treadle.frontend.onnx.node import Node, converts
 from treadle.frontend.onnx.windows import (
     along_channels,

@@ -5,9 +5,9 @@ import numpy as np
 from treadle import dtype as dt
 from treadle.arith.analyzer import simplify
 from treadle.errors import ModelError
-from treadle.frontend.emitting.composites import progression, progression_up_to
-from treadle.frontend.emitting.data import is_from_data
-from treadle.frontend.emitting.folding import is_scalar_constant, tensor_of
+from treadle.frontend.builder.composites import progression, progression_up_to
+from treadle.frontend.builder.data import is_from_data
+from treadle.frontend.builder.folding import is_scalar_constant, tensor_of
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import Const, maximum

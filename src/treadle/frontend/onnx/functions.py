@@ -8,7 +8,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, T
 
 from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
-from treadle.frontend.emitting.containers import Container
+from treadle.frontend.builder.containers import Container
 from treadle.frontend.onnx.ordering import subgraphs
 from treadle.ir.expr import static
 from treadle.ir.graph import Value

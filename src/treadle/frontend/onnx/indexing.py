@@ -2,8 +2,8 @@
 
 from treadle import dtype as dt
 from treadle.errors import ModelError
-from treadle.frontend.emitting.composites import top_k
-from treadle.frontend.emitting.folding import scalar
+from treadle.frontend.builder.composites import top_k
+from treadle.frontend.builder.folding import scalar
 from treadle.frontend.onnx.node import Node, converts
 from treadle.frontend.onnx.reductions import as_rows
 from treadle.ir.expr import ZERO, as_index, static

@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 
 from treadle import te
 from treadle.errors import ScriptError, UnsupportedError
-from treadle.frontend.emitting.emitter import Emitter
+from treadle.frontend.builder.emitter import Emitter
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.node import attribute_value
 from treadle.ir.expr import Var

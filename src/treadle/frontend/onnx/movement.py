@@ -5,10 +5,10 @@ from typing import Any
 
 from treadle import dtype as dt
 from treadle.errors import ModelError
-from treadle.frontend.emitting.composites import progression
-from treadle.frontend.emitting.data import is_from_data
-from treadle.frontend.emitting.emitter import Emitter
-from treadle.frontend.emitting.movement import cropped, split, stretched
+from treadle.frontend.builder.composites import progression
+from treadle.frontend.builder.data import is_from_data
+from treadle.frontend.builder.emitter import Emitter
+from treadle.frontend.builder.movement import cropped, split, stretched
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import (
     ONE,

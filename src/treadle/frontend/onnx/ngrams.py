@@ -9,8 +9,8 @@ import numpy as np
 from treadle import dtype as dt
 from treadle.arith.analyzer import simplify
 from treadle.errors import ModelError
-from treadle.frontend.emitting.emitter import Emitter
-from treadle.frontend.emitting.folding import scalar
+from treadle.frontend.builder.emitter import Emitter
+from treadle.frontend.builder.folding import scalar
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import ZERO, maximum
 from treadle.ir.graph import Constant, Value

@@ -12,9 +12,9 @@ from onnx import AttributeProto, NodeProto
 
 from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
-from treadle.frontend.emitting.containers import Container
-from treadle.frontend.emitting.data import MOST_INTEGERS
-from treadle.frontend.emitting.emitter import NotConstant
+from treadle.frontend.builder.containers import Container
+from treadle.frontend.builder.data import MOST_INTEGERS
+from treadle.frontend.builder.emitter import NotConstant
 from treadle.frontend.onnx.functions import OLDEST_OPSET, opset_refusal
 from treadle.ir.expr import ZERO, Const, Expr
 from treadle.ir.graph import Constant, Value

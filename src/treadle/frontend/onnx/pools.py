@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.errors import ModelError, UnsupportedError
-from treadle.frontend.emitting.folding import scalar
+from treadle.frontend.builder.folding import scalar
 from treadle.frontend.onnx.node import Node, converts
 from treadle.frontend.onnx.reductions import for_squares
 from treadle.frontend.onnx.windows import auto_pad, given_window, spatial_rank, window_attributes

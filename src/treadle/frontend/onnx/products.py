@@ -2,9 +2,9 @@
 
 from treadle import dtype as dt
 from treadle.errors import ModelError
-from treadle.frontend.emitting.composites import einsum, matrix_product
-from treadle.frontend.emitting.folding import scalar
-from treadle.frontend.emitting.movement import transposed
+from treadle.frontend.builder.composites import einsum, matrix_product
+from treadle.frontend.builder.folding import scalar
+from treadle.frontend.builder.movement import transposed
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.graph import Value
 

@@ -6,9 +6,9 @@ they become corrections by the sums of rows and columns. Integers wrap, so that 
 
 from treadle import dtype as dt
 from treadle.errors import ModelError
-from treadle.frontend.emitting.composites import matrix_product
-from treadle.frontend.emitting.folding import is_scalar_constant, scalar
-from treadle.frontend.emitting.movement import with_channels
+from treadle.frontend.builder.composites import matrix_product
+from treadle.frontend.builder.folding import is_scalar_constant, scalar
+from treadle.frontend.builder.movement import with_channels
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
 from treadle.frontend.onnx.windows import along_channels, filter_sizes, spatial_rank, window_attributes

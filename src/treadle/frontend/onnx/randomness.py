@@ -8,7 +8,7 @@ from onnx import FunctionProto, NodeProto
 
 from treadle import dtype as dt
 from treadle.errors import ModelError
-from treadle.frontend.emitting.folding import scalar
+from treadle.frontend.builder.folding import scalar
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
 from treadle.frontend.onnx.ordering import subgraphs

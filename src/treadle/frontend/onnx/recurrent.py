@@ -9,9 +9,9 @@ from typing import Any
 
 from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
-from treadle.frontend.emitting.emitter import Emitter
-from treadle.frontend.emitting.folding import scalar
-from treadle.frontend.emitting.recurrence import Activation, Cell, sweep, take_late_bias
+from treadle.frontend.builder.emitter import Emitter
+from treadle.frontend.builder.folding import scalar
+from treadle.frontend.builder.recurrence import Activation, Cell, sweep, take_late_bias
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import ONE, as_index
 from treadle.ir.graph import Value

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from treadle import dtype as dt
 from treadle.arith.analyzer import equal
 from treadle.errors import ModelError, UnsupportedError
-from treadle.frontend.emitting.composites import require_extremes
-from treadle.frontend.emitting.folding import scalar
-from treadle.frontend.emitting.movement import with_channels
+from treadle.frontend.builder.composites import require_extremes
+from treadle.frontend.builder.folding import scalar
+from treadle.frontend.builder.movement import with_channels
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import product
 from treadle.ir.graph import Value

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from treadle import dtype as dt
 from treadle.arith.analyzer import equal, simplify
 from treadle.errors import ModelError, UnsupportedError
-from treadle.frontend.emitting.emitter import Emitter
-from treadle.frontend.emitting.folding import scalar
+from treadle.frontend.builder.emitter import Emitter
+from treadle.frontend.builder.folding import scalar
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import ONE, Expr, as_index, as_indices, maximum, select, static
 from treadle.ir.graph import Constant, Value

@@ -11,7 +11,7 @@ from onnx import FunctionProto, GraphProto, NodeProto
 
 from treadle import dtype as dt
 from treadle.errors import ModelError, ScriptError, TreadleError, UnsupportedError
-from treadle.frontend.emitting.emitter import Emitter
+from treadle.frontend.builder.emitter import Emitter
 from treadle.frontend.onnx.custom import definition_of
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.functions import default_opset, instantiated, standard_body

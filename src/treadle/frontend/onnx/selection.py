@@ -2,11 +2,11 @@
 
 from treadle import dtype as dt
 from treadle.errors import ModelError
-from treadle.frontend.emitting.composites import coordinates, true_places
-from treadle.frontend.emitting.emitter import Emitter
-from treadle.frontend.emitting.folding import is_scalar_constant, scalar, tensor_of
-from treadle.frontend.emitting.looping import repeat
-from treadle.frontend.emitting.movement import flat
+from treadle.frontend.builder.composites import coordinates, true_places
+from treadle.frontend.builder.emitter import Emitter
+from treadle.frontend.builder.folding import is_scalar_constant, scalar, tensor_of
+from treadle.frontend.builder.looping import repeat
+from treadle.frontend.builder.movement import flat
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import ONE, as_indices, minimum, product
 from treadle.ir.graph import LARGEST_SIZE, Value

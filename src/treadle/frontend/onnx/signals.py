@@ -3,7 +3,7 @@
 import math
 
 from treadle.errors import ModelError
-from treadle.frontend.emitting.folding import scalar
+from treadle.frontend.builder.folding import scalar
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import ONE

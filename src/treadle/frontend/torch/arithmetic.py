@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from treadle import dtype as dt
-from treadle.frontend.emitting.composites import general_power, simple_power
+from treadle.frontend.builder.composites import general_power, simple_power
 from treadle.frontend.torch.node import Node, converts
 from treadle.frontend.torch.scalars import ZERO_DIVISION, Scalar, require_all
 from treadle.frontend.torch.tensors import dtype_of

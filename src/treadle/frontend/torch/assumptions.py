@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.emitter import as_text
+from treadle.frontend.builder.emitter import as_text
 from treadle.frontend.torch.complex_numbers import weight_of
 from treadle.frontend.torch.inputs import given_name
 from treadle.frontend.torch.scalars import require_all

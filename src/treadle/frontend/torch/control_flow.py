@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import fx
 
-from treadle.frontend.emitting.branching import Arm, choose
-from treadle.frontend.emitting.emitter import Emitter
-from treadle.frontend.emitting.looping import Iteration, iterate, repeat
+from treadle.frontend.builder.branching import Arm, choose
+from treadle.frontend.builder.emitter import Emitter
+from treadle.frontend.builder.looping import Iteration, iterate, repeat
 from treadle.frontend.torch.node import Node, converts
 from treadle.frontend.torch.scalars import item
 from treadle.frontend.torch.scope import Scope

@@ -3,9 +3,9 @@
 from typing import Any
 
 from treadle import dtype as dt
-from treadle.frontend.emitting.composites import coordinates, progression, progression_up_to
-from treadle.frontend.emitting.emitter import as_text
-from treadle.frontend.emitting.movement import flat
+from treadle.frontend.builder.composites import coordinates, progression, progression_up_to
+from treadle.frontend.builder.emitter import as_text
+from treadle.frontend.builder.movement import flat
 from treadle.frontend.torch.node import Node, converts
 from treadle.frontend.torch.scalars import Scalar, item
 from treadle.ir.expr import Const, Expr, as_expr, as_index, maximum

@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.errors import require_extra
 from treadle.ir.module import Module
-from treadle.system import default_float_mode
+from treadle.platform.linux import default_float_mode
 
 
 @default_float_mode()

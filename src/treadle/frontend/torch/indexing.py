@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from treadle import dtype as dt
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.composites import coordinates, true_places
-from treadle.frontend.emitting.movement import flat, stretched
+from treadle.frontend.builder.composites import coordinates, true_places
+from treadle.frontend.builder.movement import flat, stretched
 from treadle.frontend.torch.arithmetic import common_type
 from treadle.frontend.torch.creation import filled
 from treadle.frontend.torch.node import Node, converts

@@ -8,7 +8,7 @@ from torch import fx
 
 from treadle import dtype as dt
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.emitter import Emitter
+from treadle.frontend.builder.emitter import Emitter
 from treadle.frontend.torch.scalars import item
 from treadle.frontend.torch.scope import Scope
 from treadle.frontend.torch.symbols import formula_of

@@ -6,9 +6,9 @@ from typing import Any
 from treadle import dtype as dt
 from treadle.arith.analyzer import prove, simplify
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.composites import bitcast
-from treadle.frontend.emitting.data import is_from_data
-from treadle.frontend.emitting.movement import cropped, flat, flipped, split, stretched
+from treadle.frontend.builder.composites import bitcast
+from treadle.frontend.builder.data import is_from_data
+from treadle.frontend.builder.movement import cropped, flat, flipped, split, stretched
 from treadle.frontend.torch.creation import filled
 from treadle.frontend.torch.node import Node, axes_of, converts, is_number
 from treadle.frontend.torch.scalars import Scalar

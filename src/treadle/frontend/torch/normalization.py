@@ -4,7 +4,7 @@ from typing import Any
 
 from treadle.arith.analyzer import simplify
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.movement import with_channels
+from treadle.frontend.builder.movement import with_channels
 from treadle.frontend.torch.creation import filled
 from treadle.frontend.torch.node import Node, converts
 from treadle.frontend.torch.reductions import moments

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.emitter import Emitter
-from treadle.frontend.emitting.folding import scalar
+from treadle.frontend.builder.emitter import Emitter
+from treadle.frontend.builder.folding import scalar
 from treadle.frontend.torch.complex_numbers import Complex
 from treadle.ir.expr import Expr
 from treadle.ir.graph import Value

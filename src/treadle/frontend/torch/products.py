@@ -6,8 +6,8 @@ from typing import Any
 
 from treadle.arith.analyzer import equal
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.composites import attention_mask, einsum, matrix_product
-from treadle.frontend.emitting.movement import stretched, transposed, with_channels
+from treadle.frontend.builder.composites import attention_mask, einsum, matrix_product
+from treadle.frontend.builder.movement import stretched, transposed, with_channels
 from treadle.frontend.torch.creation import filled
 from treadle.frontend.torch.masks import mask_of_scores, mask_of_weights, with_selection
 from treadle.frontend.torch.node import Node, converts, is_number

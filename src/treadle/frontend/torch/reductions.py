@@ -5,8 +5,8 @@ from typing import Any
 
 from treadle import dtype as dt
 from treadle.arith.analyzer import prove
-from treadle.frontend.emitting.composites import require_extremes, top_k
-from treadle.frontend.emitting.movement import flat
+from treadle.frontend.builder.composites import require_extremes, top_k
+from treadle.frontend.builder.movement import flat
 from treadle.frontend.torch.arithmetic import power
 from treadle.frontend.torch.node import Node, axes_of, converts
 from treadle.ir.expr import ONE, product

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from treadle import dtype as dt
-from treadle.frontend.emitting.emitter import Emitter
-from treadle.frontend.emitting.folding import scalar
+from treadle.frontend.builder.emitter import Emitter
+from treadle.frontend.builder.folding import scalar
 from treadle.ir.expr import FALSE, Expr, as_expr, maximum, minimum, product, select
 from treadle.ir.graph import Value
 

@@ -13,7 +13,7 @@ from torch import fx
 
 from treadle.arith.analyzer import simplify
 from treadle.errors import ScriptError, TreadleError, UnsupportedError
-from treadle.frontend.emitting.emitter import Emitter
+from treadle.frontend.builder.emitter import Emitter
 from treadle.frontend.torch import complex_numbers, scalars
 from treadle.frontend.torch.node import CONVERTERS, Node
 from treadle.frontend.torch.symbols import Symbols, formula_of

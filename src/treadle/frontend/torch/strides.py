@@ -9,7 +9,7 @@ from torch import fx
 from treadle import dtype as dt
 from treadle.arith.analyzer import equal
 from treadle.errors import UnsupportedError
-from treadle.frontend.emitting.movement import flat
+from treadle.frontend.builder.movement import flat
 from treadle.frontend.torch.node import Node, converts
 from treadle.frontend.torch.tensors import memory_order
 from treadle.frontend.torch.views import viewed_by

@@ -12,8 +12,8 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from treadle import dtype as dt
 from treadle.arith.analyzer import equal
-from treadle.frontend.emitting.data import is_from_data
-from treadle.frontend.emitting.emitter import Emitter
+from treadle.frontend.builder.data import is_from_data
+from treadle.frontend.builder.emitter import Emitter
 from treadle.frontend.torch import scalars
 from treadle.frontend.torch.scalars import Scalar
 from treadle.ir.expr import Expr, as_expr, product

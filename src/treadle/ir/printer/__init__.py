@@ -13,7 +13,7 @@ from treadle.ir.printer.identifiers import Identifiers
 from treadle.ir.printer.kernels import KernelPrinter
 from treadle.ir.printer.lines import INDENT
 from treadle.ir.stmt import PrimFunc, Printable, Stmt
-from treadle.system import default_float_mode
+from treadle.platform.linux import default_float_mode
 
 __all__ = ["print_expr", "print_script"]
 

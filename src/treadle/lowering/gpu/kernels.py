@@ -10,7 +10,6 @@ from treadle.ir.expr import ZERO, Buffer, Expr, static
 from treadle.ir.gpu_builtins import is_barrier, is_warp_operation
 from treadle.ir.stmt import Allocate, Body, For, LoopKind, Stmt
 from treadle.ir.visit import map_statements, redirect_accesses, updated, walk
-from treadle.lowering.alignment import Alignment
 from treadle.lowering.gpu.barriers import Barriers
 from treadle.lowering.gpu.failures import skip_failed_statements
 from treadle.lowering.gpu.fragments import count_fragments
@@ -23,13 +22,14 @@ from treadle.lowering.gpu.totals import spill_totals
 from treadle.lowering.gpu.variation import Variations
 from treadle.lowering.gpu.vectors import move_vectors
 from treadle.lowering.gpu.virtual import interleave_virtual_threads
-from treadle.lowering.half import widen_half_precision
-from treadle.lowering.long_sums import block_long_sums
-from treadle.lowering.promotion import MOST_ELEMENTS, promote_accumulators
-from treadle.lowering.shortening import shorten_expressions
-from treadle.lowering.simplification import simplify_body
-from treadle.lowering.sum_updates import fuse_sum_updates
-from treadle.lowering.workspace import allocated_bytes
+from treadle.lowering.kernel.alignment import Alignment
+from treadle.lowering.kernel.half import widen_half_precision
+from treadle.lowering.kernel.let_binding import shorten_expressions
+from treadle.lowering.kernel.long_sums import block_long_sums
+from treadle.lowering.kernel.promotion import MOST_ELEMENTS, promote_accumulators
+from treadle.lowering.kernel.simplification import simplify_body
+from treadle.lowering.kernel.sum_updates import fuse_sum_updates
+from treadle.lowering.kernel.workspace import allocated_bytes
 
 
 def waits_for_others(body: Body) -> bool:

@@ -15,18 +15,18 @@ from treadle.arith.analyzer import Analyzer, simplify
 from treadle.ir.expr import ZERO, Buffer, Expr, Var
 from treadle.ir.stmt import Allocate, Body, For, PrimFunc, Stmt
 from treadle.ir.visit import map_bodies, map_statements
-from treadle.lowering.alignment import requested_alignments
-from treadle.lowering.blocks import remove_blocks, shapes_in_loops
-from treadle.lowering.bounds import check_bounds
-from treadle.lowering.compaction import Compaction, allocation_depths
-from treadle.lowering.data import mark_data
 from treadle.lowering.gpu.kernels import Kernel
 from treadle.lowering.gpu.nests import Nest, map_launches
 from treadle.lowering.gpu.reductions import reduce_across_threads
 from treadle.lowering.gpu.storage import level_of
-from treadle.lowering.views import bind_views
+from treadle.lowering.kernel.alignment import requested_alignments
+from treadle.lowering.kernel.blocks import remove_blocks, shapes_in_loops
+from treadle.lowering.kernel.bounds import check_bounds
+from treadle.lowering.kernel.compaction import Compaction, allocation_depths
+from treadle.lowering.kernel.data import mark_data
+from treadle.lowering.kernel.views import bind_views
+from treadle.lowering.kernel.workspace import given_variables, reserved_bytes
 from treadle.lowering.watching import Steps
-from treadle.lowering.workspace import given_variables, reserved_bytes
 from treadle.target.gpu import GPUTarget
 
 

@@ -20,10 +20,10 @@ from treadle.ir.expr import ZERO, Buffer, Expr, Var, product, static
 from treadle.ir.gpu_builtins import FRAGMENT_SCOPES, is_warp_operation
 from treadle.ir.stmt import For
 from treadle.ir.visit import same
-from treadle.lowering.alignment import Alignment, aligned
-from treadle.lowering.compaction import smallest_box
 from treadle.lowering.gpu.nests import AXES, BLOCK_AXES, THREAD_AXES, LaunchError, Nest, is_virtual
 from treadle.lowering.gpu.variation import Variations
+from treadle.lowering.kernel.alignment import Alignment, aligned
+from treadle.lowering.kernel.compaction import smallest_box
 
 _MOST_IMPLICIT_LOCAL_BYTES = 4096
 """The largest buffer of a thread's own that becomes local without being asked to."""

@@ -16,7 +16,7 @@ from treadle.ir.gpu_builtins import VECTOR_COPY, builtin
 from treadle.ir.indexing import strided_offset
 from treadle.ir.stmt import Allocate, Body, For, If, LoopKind, Stmt, Store
 from treadle.ir.visit import bottom_up, subexpressions, substitute, updated, with_fresh_definitions
-from treadle.lowering.simplification import simplify_body
+from treadle.lowering.kernel.simplification import simplify_body
 
 VECTOR_BYTES = 16
 _IN_A_THREAD = {LoopKind.VECTORIZED: LoopKind.UNROLLED, LoopKind.PARALLEL: LoopKind.SERIAL}

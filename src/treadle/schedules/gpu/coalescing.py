@@ -6,7 +6,7 @@ from treadle.arith.analyzer import simplify
 from treadle.ir.expr import ONE, ZERO, Const, Expr, Load, SizeVar, Var, static
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import substitute
-from treadle.schedules.kernel import block_loads, moving_axes, size
+from treadle.schedules.context import block_loads, moving_axes, size
 
 _FAR = 1 << 40
 

@@ -3,11 +3,11 @@
 from treadle import dtype as dt
 from treadle.ir.expr import Load, static
 from treadle.ir.stmt import AxisKind
-from treadle.schedule.trace import BlockRV
+from treadle.schedules.context import Kernel, block_loads, is_injective, moving_axes, size, volume
 from treadle.schedules.gpu.coalescing import first_step, main_load
 from treadle.schedules.gpu.hardware import BUSY_THREADS, gpu_of, threads_for, threads_to_spread, vector_lanes
 from treadle.schedules.gpu.steps import bind_blocks, bind_threads, cooperative_load
-from treadle.schedules.kernel import Kernel, block_loads, is_injective, moving_axes, size, volume
+from treadle.scheduling.trace import BlockRV
 
 _SIDE = 32
 """Of a transposed tile: a warp reads one row of it, and writes one column."""

@@ -1,7 +1,7 @@
 """What the schedules take a GPU to be like, where only speed depends on it. The figures are an A100's."""
 
 from treadle import dtype as dt
-from treadle.schedules.kernel import Kernel
+from treadle.schedules.context import Kernel
 from treadle.target.gpu import GPUTarget
 
 MULTIPROCESSORS = 108

@@ -6,12 +6,12 @@ registers. The epilogue takes the tile straight from there.
 
 from treadle.errors import ScheduleError
 from treadle.ir.gpu_builtins import PREFETCH_SHARED
-from treadle.schedule.trace import BlockRV
+from treadle.schedules.context import Kernel
 from treadle.schedules.gpu.products import as_gemm, prepare
 from treadle.schedules.gpu.steps import bind_blocks, fill_together, spatial_and_summed, tile_threads
 from treadle.schedules.gpu.tiles import PADDING, choose_tile
-from treadle.schedules.kernel import Kernel
-from treadle.schedules.steps import unroll_tile
+from treadle.schedules.steps.tiles import unroll_tile
+from treadle.scheduling.trace import BlockRV
 
 _VECTOR = 4
 """A thread's results come in runs of this many, so that a warp reads one unbroken stretch of shared memory."""

@@ -16,12 +16,12 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import ZERO, Call, Const, Expr, Load, Var, product, static
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import subexpressions
-from treadle.schedule.trace import BlockRV
+from treadle.schedules.context import Kernel, block_loads, moving_axes, read_at, size, volume
 from treadle.schedules.gpu.coalescing import first_step
 from treadle.schedules.gpu.elementwise import elementwise
 from treadle.schedules.gpu.reductions import finish_sum
-from treadle.schedules.kernel import Kernel, block_loads, moving_axes, read_at, size, volume
-from treadle.schedules.steps import take_epilogue
+from treadle.schedules.steps.tiles import take_epilogue
+from treadle.scheduling.trace import BlockRV
 
 
 class _Digit(NamedTuple):

@@ -3,7 +3,7 @@
 from treadle.analysis.structure import accumulation, sole_store
 from treadle.ir.expr import static
 from treadle.ir.stmt import Axis, AxisKind
-from treadle.schedule.trace import BlockRV
+from treadle.schedules.context import Kernel, block_loads, moving_axes, size, volume
 from treadle.schedules.gpu.coalescing import first_step, has_whole_vectors, main_load, sums_along_memory
 from treadle.schedules.gpu.elementwise import elementwise
 from treadle.schedules.gpu.hardware import (
@@ -14,9 +14,9 @@ from treadle.schedules.gpu.hardware import (
     threads_to_spread,
 )
 from treadle.schedules.gpu.steps import bind_threads, spatial_and_summed, sum_across_threads
-from treadle.schedules.inlining import inline_rearrangement
-from treadle.schedules.kernel import Kernel, block_loads, moving_axes, size, volume
-from treadle.schedules.steps import epilogue_of, fused, unroll_tile
+from treadle.schedules.steps.inlining import inline_rearrangement
+from treadle.schedules.steps.tiles import epilogue_of, fused, unroll_tile
+from treadle.scheduling.trace import BlockRV
 
 _UNROLLED_TERMS = 32
 _TERMS_FOR_A_BLOCK = 8192

@@ -14,14 +14,14 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, product, static
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import same
-from treadle.schedule.trace import BlockRV
+from treadle.schedules.context import Kernel, is_injective, volume
+from treadle.schedules.cpu.rows import is_row_wise, row_stages
 from treadle.schedules.gpu.coalescing import sums_along_memory
 from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of, symbolic_length, threads_for, threads_to_spread
 from treadle.schedules.gpu.steps import bind_blocks, bind_threads, spatial_and_summed, sum_across_threads
-from treadle.schedules.kernel import Kernel, is_injective, volume
 from treadle.schedules.kinds import kind_of
-from treadle.schedules.rows import is_row_wise, row_stages
-from treadle.schedules.steps import fused
+from treadle.schedules.steps.tiles import fused
+from treadle.scheduling.trace import BlockRV
 
 _SHORT_ROW = 16
 """Up to this length, one thread takes a whole row."""

@@ -6,9 +6,8 @@ from contextlib import suppress
 from treadle.errors import ScheduleError
 from treadle.ir.stmt import SCHEDULED, AxisKind, For, Stmt
 from treadle.ir.visit import blocks_in, walk
-from treadle.schedule.trace import BlockRV
-from treadle.schedule.tree import path_to
-from treadle.schedules.elementwise import is_elementwise
+from treadle.schedules.context import Kernel, is_injective, size
+from treadle.schedules.cpu.elementwise import is_elementwise
 from treadle.schedules.gpu.elementwise import elementwise, is_transposition, transposition
 from treadle.schedules.gpu.hardware import threads_to_spread
 from treadle.schedules.gpu.matmul import is_matmul, matmul
@@ -17,7 +16,8 @@ from treadle.schedules.gpu.rows import rows, shares_rows
 from treadle.schedules.gpu.staging import with_producers
 from treadle.schedules.gpu.steps import bind_threads
 from treadle.schedules.gpu.tensor_cores import fits_tensor_cores, tensor_cores
-from treadle.schedules.kernel import Kernel, is_injective, size
+from treadle.scheduling.trace import BlockRV
+from treadle.scheduling.tree import path_to
 
 Rule = tuple[Callable[[Kernel, BlockRV], bool], Callable[[Kernel, BlockRV], None]]
 

@@ -11,12 +11,12 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, Load, Var, product, static
 from treadle.ir.stmt import AxisKind, For, Store
 from treadle.ir.visit import substitute, walk
-from treadle.schedule.schedule import Schedule
-from treadle.schedule.trace import BlockLike, BlockRV, LoopRV
-from treadle.schedule.tree import own_loops, path_to
+from treadle.schedules.context import size
 from treadle.schedules.gpu.coalescing import has_whole_vectors, main_load, nearest
 from treadle.schedules.gpu.hardware import USUAL_THREADS, vector_lanes
-from treadle.schedules.kernel import size
+from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.trace import BlockLike, BlockRV, LoopRV
+from treadle.scheduling.tree import own_loops, path_to
 from treadle.target import Target, as_target
 from treadle.target.gpu import GPUTarget
 

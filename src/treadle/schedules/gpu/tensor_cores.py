@@ -12,11 +12,11 @@ from treadle.ir.expr import Cast, Load
 from treadle.ir.gpu_builtins import FRAGMENT_SIDE as SIDE
 from treadle.ir.gpu_builtins import PREFETCH_SHARED
 from treadle.ir.stmt import Block
-from treadle.schedule.trace import BlockRV
+from treadle.schedules.context import Kernel, block_loads
 from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of
 from treadle.schedules.gpu.products import Gemm, as_gemm, prepare
 from treadle.schedules.gpu.steps import bind_blocks, fill_together
-from treadle.schedules.kernel import Kernel, block_loads
+from treadle.scheduling.trace import BlockRV
 
 _TILES = ((128, 64), (64, 64), (32, 64), (32, 32))
 _STEP = 32

@@ -6,9 +6,9 @@ import math
 from typing import NamedTuple
 
 from treadle import dtype as dt
+from treadle.schedules.context import Kernel
 from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of
 from treadle.schedules.gpu.products import Gemm
-from treadle.schedules.kernel import Kernel
 
 _MULTIPLY_ADDS = 64
 _SHARED_FLOATS = 64

@@ -1,0 +1,1 @@
+"""Exporting a compiled model as a shared library or as C."""

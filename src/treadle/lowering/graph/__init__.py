@@ -1,0 +1,1 @@
+"""Lowering a graph to its host function."""

@@ -1,0 +1,1 @@
+"""The steps that lower one kernel. `lowering.pipeline` has their order."""

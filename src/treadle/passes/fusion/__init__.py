@@ -1,0 +1,1 @@
+"""Grouping operators, and making a kernel of each group."""

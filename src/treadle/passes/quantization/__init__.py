@@ -1,0 +1,1 @@
+"""Passes for low precision: int8 and bfloat16."""

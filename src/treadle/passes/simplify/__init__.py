@@ -1,0 +1,1 @@
+"""Passes that remove work: folding, identities and common subexpressions."""

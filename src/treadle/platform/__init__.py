@@ -1,0 +1,1 @@
+"""The calls that are particular to one operating system."""

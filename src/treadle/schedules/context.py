@@ -1,0 +1,160 @@
+"""What the default schedules ask about the kernel that they are working on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from treadle import dtype as dt
+from treadle.analysis.accesses import footprint
+from treadle.analysis.regions import outside_accesses
+from treadle.analysis.structure import loads_in, sole_store
+from treadle.arith.analyzer import Analyzer
+from treadle.errors import ScheduleError
+from treadle.ir.expr import ONE, Buffer, Expr, Load, Var, static
+from treadle.ir.indexing import strided_offset
+from treadle.ir.stmt import Axis, AxisKind, Block, PrimFunc
+from treadle.ir.visit import expressions_in, substitute
+from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.trace import BlockRV, LoopRV
+from treadle.scheduling.tree import find
+from treadle.target import Target
+
+_TYPICAL_SIZE = 128
+"""What a symbolic size is taken to be, where only speed depends on it."""
+
+Option = TypeVar("Option")
+Chooser = Callable[[str, Any, Sequence[Any]], Any]
+"""Given a decision's name, the library's own answer and all the sensible answers, it returns one of those."""
+
+
+def size(*extents: Expr) -> int:
+    """The product of the extents, as far as it can be guessed."""
+    return math.prod(_TYPICAL_SIZE if (known := static(extent)) is None else known for extent in extents)
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return size(*(axis.extent for axis in axes))
+
+
+def moving_axes(block: Block, kind: AxisKind) -> list[Axis]:
+    return [axis for axis in block.axes_of(kind) if axis.extent is not ONE]
+
+
+def stride(load: Load, var: Var) -> int | None:
+    """How many elements further on `load` is when `var` grows by one. None if that is not a constant."""
+    flat = Analyzer().linear(strided_offset(load.indices, load.buffer.element_strides))
+    if any(var in atom.vars and atom is not var for atom in flat.terms):
+        return None
+    return flat.terms.get(var, 0)
+
+
+def block_loads(block: Block) -> list[Load]:
+    """What a block reads of other buffers than its own result."""
+    store = sole_store(block)
+    loads = loads_in(*expressions_in(block.body))
+    return [load for load in loads if store is None or load.buffer is not store.buffer]
+
+
+def read_at(block: Block, load: Load, point: Sequence[Expr]) -> list[Expr]:
+    """The indices of one of a block's loads, where its axes have these values."""
+    values = {axis.var: value for axis, value in zip(block.axes, point)}
+    return [substitute(index, values) for index in load.indices]
+
+
+@dataclass
+class Kernel:
+    """A schedule in progress. `pending` are the blocks that are still to be scheduled, in the order they run."""
+
+    sch: Schedule
+    target: Target
+    function: str
+    pending: list[BlockRV]
+    constants: set[Buffer] = field(default_factory=set)
+    chooser: Chooser | None = None
+    takers: dict[BlockRV, list[BlockRV]] = field(default_factory=dict)
+    """For a block that the user has promised as an epilogue, the only ones that may take it."""
+
+    @contextmanager
+    def atomically(self) -> Iterator[None]:
+        """If a step is refused, the schedule and the pending blocks go back to what they were."""
+        pending = list(self.pending)
+        try:
+            with self.sch.atomically():
+                yield
+        except ScheduleError:
+            self.pending[:] = pending
+            raise
+
+    def choose(self, name: str, default: Option, others: Iterable[Option]) -> Option:
+        """A decision that only speed depends on, and that a search may therefore overrule."""
+        options = list(dict.fromkeys([default, *others])) if self.chooser else []
+        return self.chooser(name, default, options) if self.chooser and len(options) > 1 else default
+
+    @property
+    def func(self) -> PrimFunc:
+        return self.sch.mod[self.function]
+
+    def block(self, handle: BlockRV) -> Block:
+        """The very statement that is in the function, which accesses refer to."""
+        path = find(self.func, handle.identity)
+        assert path is not None and isinstance(path[-1], Block)
+        return path[-1]
+
+    def extent(self, loop: LoopRV) -> Expr:
+        return self.sch.get(loop).extent
+
+    def take(self, handle: BlockRV) -> None:
+        """Notes that a block is being scheduled."""
+        if handle in self.pending:
+            self.pending.remove(handle)
+
+    def lanes(self, handle: BlockRV) -> int:
+        """How many of a block's results fill a vector. Narrow types are computed in 32 bits."""
+        return self.target.lanes(max(["float32", *(out.dtype for out in self.outputs(handle))], key=dt.itemsize))
+
+    def outputs(self, handle: BlockRV) -> list[Buffer]:
+        return list(dict.fromkeys(a.buffer for a in footprint(self.func).under(self.block(handle)) if a.is_write))
+
+    def read_index(self, handle: BlockRV, buffer: Buffer) -> int:
+        return list(outside_accesses(self.block(handle), write=False)).index(buffer)
+
+    def readers(self, handle: BlockRV) -> list[Block | None]:
+        """The other blocks that read what this one writes. None stands for the caller, or a loose statement."""
+        found, own = footprint(self.func), self.block(handle)
+        outputs = self.outputs(handle)
+        readers = [read.site.block for buffer in outputs for read in found.reads(buffer) if own not in read.site.path]
+        return list(dict.fromkeys(readers + [None] * any(buffer in self.func.buffers for buffer in outputs)))
+
+    def handle(self, block: Block | None) -> BlockRV | None:
+        """The handle of a block that is still pending."""
+        return next((handle for handle in self.pending if block and handle.identity is block.identity), None)
+
+    def consumer(self, handle: BlockRV) -> BlockRV | None:
+        """The pending elementwise block that alone reads what this one writes."""
+        readers = self.readers(handle)
+        reader = self.handle(readers[0]) if len(readers) == 1 else None
+        return reader if reader is not None and is_injective(self.block(reader)) else None
+
+    def producer(self, buffer: Buffer, reader: BlockRV) -> BlockRV | None:
+        """The pending elementwise block that computes `buffer` for `reader` alone."""
+        writes = footprint(self.func).writes(buffer)
+        handle = self.handle(writes[0].site.block) if len(writes) == 1 else None
+        if handle is None or not is_injective(self.block(handle)):
+            return None
+        return handle if self.readers(handle) == [self.block(reader)] else None
+
+    def is_constant(self, buffer: Buffer) -> bool:
+        """Whether the buffer is a constant parameter, or computed from those alone."""
+        if buffer in self.func.buffers:
+            return buffer in self.constants
+        writers = [write.site.block for write in footprint(self.func).writes(buffer)]
+        return all(block and all(self.is_constant(load.buffer) for load in block_loads(block)) for block in writers[:1])
+
+
+def is_injective(block: Block) -> bool:
+    """Whether a block is one formula for each element."""
+    return sole_store(block) is not None and all(axis.kind is AxisKind.SPATIAL for axis in block.axes)

@@ -1,0 +1,143 @@
+"""The sizes of a matrix product's tiles and blocks, from its shape and from the target's registers and caches."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from treadle import dtype as dt
+from treadle.schedules.context import Kernel, size, stride, volume
+from treadle.schedules.product import Product
+
+_LATENCY = 4
+"""Cycles from one multiply-add to the next on the same register. Two start in each cycle, and so do two loads."""
+
+_TALLEST = 14
+
+ENOUGH_TASKS = 8
+"""Fewer tasks than this share out badly among threads."""
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+
+
+class Order(StrEnum):
+    """What the threads share out."""
+
+    BATCH = auto()  # whole matrices
+    ROWS = auto()  # chunks of rows, each of which meets every panel: for a right operand smaller than the left
+    PANELS = auto()  # panels of the right operand, each of which meets every row
+
+
+@dataclass(frozen=True)
+class Blocking:
+    tile: Tile
+    order: Order
+    chunk: int
+    """How many tiles of rows make a chunk; 0 if the rows are not split."""
+    blocks: int
+    """Into how many parts the sum is cut, so that a panel's part stays in the second-level cache."""
+    unroll: int
+    prefetch: bool
+    """Whether the next panel should be fetched from memory while this one is in use."""
+
+
+def plan_blocking(kernel: Kernel, product: Product, lanes: int) -> Blocking:
+    rows = size(product.row.extent) if product.row else 1
+    columns, item = product.group or size(product.column.extent), dt.itemsize(product.right.dtype)
+    tile, cache = choose_tile(kernel, rows, columns, lanes, most_rows(product)), kernel.target.l2_bytes
+    tiles, panels = -(-rows // tile.rows), -(-size(product.column.extent) // tile.columns)
+    batch, images = volume(product.batch), volume(product.images)
+    left_bytes, right_bytes = (size(*load.buffer.shape) * item for load in (product.left, product.right))
+    panel_bytes = volume(product.reduction) * tile.columns * item
+    # The panel in use, the next one and the left operand share the cache.
+    blocks = panel_bytes * 8 // cache if panel_bytes * 3 > cache and tiles > 1 else 1
+    blocks = kernel.choose("blocks", blocks, [n for n in (1, 2, 4, 8, 16) if n == 1 or panel_bytes >= n * 8192])
+    unroll = plan_unrolling(kernel)
+
+    # A right operand that changes is better packed by the task that uses its panel.
+    is_stored = product.left.buffer in kernel.func.buffers and kernel.is_constant(product.right.buffer)
+    if product.row and product.row.extent.vars and is_stored and batch * images == 1 and panels * 2 >= ENOUGH_TASKS:
+        # A typical number of rows is one chunk. Far more would leave the cache between one panel and the next.
+        return Blocking(tile, Order.ROWS, kernel.choose("chunk", tiles, (tiles // 2, tiles * 2)), blocks, unroll, True)
+
+    by_rows = right_bytes < left_bytes and tiles * images >= ENOUGH_TASKS
+    order = Order.BATCH if batch >= ENOUGH_TASKS else Order.ROWS if by_rows else Order.PANELS
+    order = kernel.choose("order", order, [Order.PANELS, *[Order.ROWS] * (tiles > 1), *[Order.BATCH] * (batch > 1)])
+    prefetch, chunk = tiles * images > 1, 0
+    if order is Order.ROWS:
+        # A chunk's rows of the left operand and of the result stay in the cache for all the panels. If the right
+        # operand does not stay there too, the chunk must be large enough to pay for fetching it.
+        tile_bytes = tile.rows * (left_bytes // (batch * images * rows) + size(product.column.extent) * item)
+        prefetch = right_bytes * 3 > cache
+        most = min(max(cache // 4 // tile_bytes, 16 if prefetch else 1), tiles * images * batch // ENOUGH_TASKS // 2)
+        chunks = (even_part(tiles, n) for n in (1, 2, 4, 8, 16, 32, 64))
+        chunk = kernel.choose("chunk", even_part(tiles, max(most, 1)), chunks)
+    elif order is Order.PANELS:
+        pieces = min(tiles, -(-ENOUGH_TASKS // max(panels * batch, 1)))
+        pieces = kernel.choose("pieces", pieces, (n for n in (1, 2, 4) if n <= tiles))
+        chunk = -(-tiles // pieces) if pieces > 1 else 0
+    return Blocking(tile, order, chunk, blocks, unroll, kernel.choose("prefetch", prefetch, (False, True)))
+
+
+def choose_tile(kernel: Kernel, rows: int, columns: int, lanes: int, tallest: int) -> Tile:
+    """A search may also take the next few, or the best of any other width however tall, since caches favour some."""
+    best, *others = register_tiles(rows, columns, lanes, tile_registers(kernel), tallest)
+    if kernel.chooser is None:
+        return best
+    ranked = register_tiles(rows, columns, lanes, tile_registers(kernel), _TALLEST)
+    widths = {tile.columns: tile for tile in reversed(ranked) if tile.columns > lanes}
+    return kernel.choose("tile", best, [*others[:3], *widths.values()])
+
+
+def plan_unrolling(kernel: Kernel) -> int:
+    """How many steps of the sum. The loop's own instructions count most when two threads share a core."""
+    return kernel.choose("unroll", 4, (1, 2, 8))
+
+
+def most_rows(product: Product) -> int:
+    """Rows a multiple of 4,096 bytes apart share a set of the first-level cache, which may have only 8 ways.
+
+    Rows that are not a fixed distance apart each need a register for their address.
+    """
+    apart = stride(product.left, product.row.var) if product.row else None
+    if not apart:
+        return 8
+    return min(6 * 4096 // math.gcd(apart * dt.itemsize(product.left.dtype), 4096), _TALLEST)
+
+
+def tile_registers(kernel: Kernel) -> int:
+    """NEON multiplies by a lane of a register, never from memory, so two more are kept for the left operand."""
+    return kernel.target.vector_registers - 2 * (kernel.target.architecture == "aarch64")
+
+
+def register_tiles(rows: int, columns: int, lanes: int, registers: int, tallest: int) -> list[Tile]:
+    """The tiles that fit, from the fewest cycles over the whole matrix, its remainders included, to the most."""
+    vectors = -(-columns // lanes)
+
+    def cycles(r: int, v: int) -> float:
+        # Loads are charged a little even where they overlap, which favours the squarer of two full tiles.
+        return max(r * v / 2, (r + v) / 2, _LATENCY) + (r + 2 * v) / 16 + 0.25 if r and v else 0
+
+    def total(tile: tuple[int, int]) -> float:
+        r, v = tile
+        heights, widths = ((r, rows // r), (rows % r, 1)), ((v, vectors // v), (vectors % v, 1))
+        return sum(cycles(height, width) * m * n for height, m in heights for width, n in widths)
+
+    tallest = min(tallest, 8) if columns % lanes else tallest  # a narrower vector needs broadcasts of its own
+    # Beside the sums, registers hold each vector of the right operand and a broadcast of the left, and one is spare.
+    fitting = [
+        (r, v)
+        for r in range(1, min(max(rows, 1), tallest) + 1)
+        for v in range(1, min(max(vectors, 1), 4 if rows > 2 else 8) + 1)
+        if r * v + (v if r > 1 else 1) + 2 <= registers
+    ]
+    return [Tile(r, min(v * lanes, max(columns, 1))) for r, v in sorted(fitting, key=total) or [(1, 1)]]
+
+
+def even_part(extent: int, most: int) -> int:
+    """The smallest part of at most `most` that covers `extent` in the fewest steps."""
+    steps = -(-max(extent, 1) // most)
+    return -(-max(extent, 1) // steps)

@@ -1,0 +1,48 @@
+"""The schedule for a block of plain loops, such as a sort or a scan. Only its axes, the rows, can be rearranged."""
+
+from treadle.analysis.regions import outside_accesses
+from treadle.analysis.structure import loads_in
+from treadle.ir.expr import Load, static
+from treadle.ir.stmt import AxisKind, Block, Body, For, Store, While
+from treadle.ir.visit import bodies, expressions_in, walk
+from treadle.schedules.context import Kernel, size, stride
+from treadle.schedules.steps.tiles import fused, is_worth_threads, run_on_threads
+from treadle.scheduling.trace import BlockRV
+
+_STEP_COST = 32
+"""A scalar statement takes about as long as this many multiply-adds in a register tile."""
+
+
+def has_rows_of_loops(kernel: Kernel, handle: BlockRV) -> bool:
+    block = kernel.block(handle)
+    is_spatial = all(axis.kind is AxisKind.SPATIAL for axis in block.axes)
+    return bool(block.axes) and is_spatial and any(isinstance(stmt, For | While) for stmt in walk(block.body))
+
+
+def rows_of_loops(kernel: Kernel, handle: BlockRV) -> None:
+    """Shares the rows among threads. Rows that lie side by side in memory also run in vector lanes."""
+    sch, block, lanes = kernel.sch, kernel.block(handle), kernel.lanes(handle)
+    threaded = is_worth_threads(kernel, handle, _STEP_COST * _steps(block.body))
+    loops, lane = list(sch.get_loops(handle)), None
+    if size(block.axes[-1].extent) >= 4 and _is_side_by_side(block):
+        loops[-1], lane = sch.split(loops[-1], [None, min(2 * lanes, static(block.axes[-1].extent) or 2 * lanes)])
+    task = fused(kernel, loops) if threaded else None
+    if lane is not None:
+        sch.vectorize(lane)
+    run_on_threads(kernel, task)
+
+
+def _steps(body: Body) -> int:
+    return sum(
+        (size(stmt.extent) if isinstance(stmt, For) else 1) * max(sum(map(_steps, bodies(stmt))), 1) for stmt in body
+    )
+
+
+def _is_side_by_side(block: Block) -> bool:
+    """Whether neighbours along the last axis take the same path, through neighbouring elements."""
+    stmts, axis = list(walk(block.body)), block.axes[-1]
+    outside = {*outside_accesses(block, write=False), *outside_accesses(block, write=True)}
+    stores = [Load(stmt.buffer, stmt.indices) for stmt in stmts if isinstance(stmt, Store)]
+    accesses = [each for each in (*stores, *loads_in(*expressions_in(block.body))) if each.buffer in outside]
+    is_regular = not any(isinstance(stmt, While) for stmt in stmts)
+    return is_regular and all(stride(each, axis.var) == 1 for each in accesses if axis.var in each.vars)

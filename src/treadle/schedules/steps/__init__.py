@@ -1,0 +1,1 @@
+"""Steps that several rules share, each a few primitives."""

@@ -1,0 +1,80 @@
+"""Inlining the elementwise stages that cost no more where they are used."""
+
+from contextlib import suppress
+
+from treadle.analysis.structure import contraction, sole_store
+from treadle.errors import ScheduleError
+from treadle.ir.expr import Const, Load, Select
+from treadle.ir.stmt import Block
+from treadle.ir.visit import subexpressions, substitute
+from treadle.schedules.context import Kernel, block_loads, is_injective, stride, volume
+from treadle.schedules.product import as_product
+from treadle.scheduling.trace import BlockRV
+
+
+def inline_cheap_stages(kernel: Kernel) -> None:
+    """Last stage first, so that the arms of a diamond have met again before its top is judged.
+
+    What a contraction reads is left for its schedule, which may want the stage for packing.
+    """
+    for handle in reversed(list(kernel.pending)):
+        block = kernel.block(handle)
+        readers = kernel.readers(handle)
+        if not is_injective(block) or not all(kernel.handle(reader) for reader in readers):
+            continue
+        if _is_worth_inlining(block, [reader for reader in readers if reader]) or _is_read_in_place(kernel, handle):
+            with suppress(ScheduleError):
+                kernel.sch.compute_inline(handle)
+                kernel.take(handle)
+
+
+def inline_rearrangement(kernel: Kernel, stage: BlockRV) -> None:
+    """Only a stage that does no arithmetic, such as padding. That costs nothing to repeat for each tap."""
+    store = sole_store(kernel.block(stage))
+    if store and all(x.pure or isinstance(x, Load | Select) for x in subexpressions(store.value)):
+        kernel.sch.compute_inline(stage)
+        kernel.take(stage)
+
+
+def is_free(block: Block) -> bool:
+    """Whether a stage only renumbers elements."""
+    store = sole_store(block)
+    return store is not None and isinstance(store.value, Load) and all(index.pure for index in store.value.indices)
+
+
+def _is_read_in_place(kernel: Kernel, handle: BlockRV) -> bool:
+    """Whether a stage only transposes weights that are not constant.
+
+    One row then takes dot products with them where they lie, and more rows pack them, a panel at a time.
+    """
+    block, (reader, *others) = kernel.block(handle), kernel.readers(handle) or [None]
+    product = as_product(reader) if reader and not others and is_free(block) else None
+    if product is None or product.batch or product.right.buffer not in kernel.outputs(handle):
+        return False
+    source = substitute(block_loads(block)[0], {a.var: i for a, i in zip(block.axes, product.right.indices)})
+    assert isinstance(source, Load)
+    return stride(source, product.reduction[-1].var) == 1 and not kernel.is_constant(source.buffer)
+
+
+def _is_worth_inlining(block: Block, readers: list[Block]) -> bool:
+    store = sole_store(block)
+    assert store is not None
+    loads = [load for reader in readers for load in block_loads(reader) if load.buffer is store.buffer]
+    if any(not index.pure for load in loads for index in load.indices):
+        return False  # the bounds check needs the buffer
+    if isinstance(store.value, Const):
+        return True
+    if any((found := contraction(reader)) and found.columns for reader in readers):
+        return False
+    return is_free(block) or (len(readers) == 1 and _evaluations(readers[0], loads) <= volume(block.axes))
+
+
+def _evaluations(reader: Block, loads: list[Load]) -> int:
+    """How often the reader would compute the formula. A guarded read is taken to run once for each element."""
+    store = sole_store(reader)
+    guarded = (
+        store is not None and isinstance(store.value, Select) and store.value.condition.pure and is_injective(reader)
+    )
+    if guarded and all(axis.var in load.vars or volume([axis]) == 1 for load in loads for axis in reader.axes):
+        return 0
+    return volume(reader.axes) * len(loads)

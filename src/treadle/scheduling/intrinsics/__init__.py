@@ -1,0 +1,1 @@
+"""Tensor intrinsics: their registry, and those that are built in."""

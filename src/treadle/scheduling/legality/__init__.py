@@ -1,0 +1,1 @@
+"""The proofs and conditions that several primitives share."""

@@ -1,0 +1,1 @@
+"""The primitives, as rewrites of a function."""

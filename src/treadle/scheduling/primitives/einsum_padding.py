@@ -1,0 +1,187 @@
+"""The primitive that grows a block's domain, through copies of its buffers that are padded with zeros."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import dropwhile
+
+from treadle import dtype as dt
+from treadle.analysis.accesses import footprint
+from treadle.analysis.sites import Site, axis_ranges
+from treadle.analysis.structure import accumulation, sole_store
+from treadle.arith.analyzer import Analyzer, prove, simplify
+from treadle.ir.expr import (
+    ZERO,
+    Binary,
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Var,
+    ceildiv,
+    conjunction,
+    conjuncts,
+    select,
+)
+from treadle.ir.stmt import Axis, AxisKind, Block, Body, For, PrimFunc, Store
+from treadle.ir.visit import nest, redirect_accesses, substitution
+from treadle.scheduling.legality.dataflow import scope_footprint
+from treadle.scheduling.legality.instances import covers_domain, require_pure
+from treadle.scheduling.primitives.buffers import with_allocation
+from treadle.scheduling.primitives.stages import plain_nest
+from treadle.scheduling.tree import (
+    Refusal,
+    current,
+    own_loops,
+    plain_position,
+    replaced,
+    unused_name,
+)
+
+
+def pad_einsum(func: PrimFunc, block: Block, factors: Sequence[int]) -> PrimFunc:
+    scope = plain_position(func, block).scope
+    if len(factors) != len(block.axes) or not all(0 < factor < 2**31 for factor in factors):
+        raise Refusal(
+            f"the padding is {factors}", block, f"Give {len(block.axes)} positive factors, one for each axis."
+        )
+    grown: dict[Expr, Expr] = {
+        axis.var: simplify(ceildiv(axis.extent, factor) * factor)
+        for axis, factor in zip(block.axes, factors)
+        if factor > 1 and not prove(axis.extent % factor == 0)
+    }
+    if not grown:
+        return func
+    require_pure(scope_footprint(func, scope), block)
+    loops = _require_whole_nest(func, scope, block)
+    _require_einsum(block, grown)
+    pads = _Pads(func, block, grown)
+    (padded,) = redirect_accesses((block,), pads.redirect)
+    assert isinstance(padded, Block)
+    padded = replace(padded, axes=tuple(replace(a, extent=grown.get(a.var, a.extent)) for a in block.axes))
+    padded = _without_extra_terms(padded, [a for a in block.axes_of(AxisKind.REDUCE) if a.var in grown])
+    around = scope_footprint(func, scope).loop_sites[loops[0].var]
+    depth = len(around.loops) - 1
+    body = _grown_nest(loops, block, padded, around.outer(depth))
+    result = replaced(func, {loops[0]: (*pads.before, *body, *pads.after)})
+    for buffer in pads.buffers.values():
+        result = with_allocation(result, scope, buffer)
+    found, padded = scope_footprint(result, scope), current(result, padded)
+    if not covers_domain(found, padded, depth):
+        reason = f'the loops of block "{block.name}" would not reach the ends of its padded axes'
+        raise Refusal(reason, block, "Pad it before splitting or fusing them.")
+    require_pure(found, padded)
+    return result
+
+
+def _require_whole_nest(func: PrimFunc, scope: Block | None, block: Block) -> Sequence[For]:
+    """The innermost loops that take the block through all of its domain, which is a box from 0."""
+    own, bound = own_loops(func, block), {var for axis in block.axes for var in axis.value.vars}
+    loops = list(dropwhile(lambda loop: loop.var not in bound, own))
+    varying = {*(loop.var for loop in loops), *(axis.var for axis in block.axes)}
+    is_box = all(axis.start is ZERO and axis.extent.vars.isdisjoint(varying) for axis in block.axes)
+    depth = len(plain_position(func, block).loops) - len(loops)
+    if not (loops and is_box and covers_domain(scope_footprint(func, scope), block, depth)):
+        reason = f'block "{block.name}" must have loops of its own over all of each axis, from 0'
+        raise Refusal(reason, block, "Pad it before moving it, or moving others into its loops.")
+    return loops
+
+
+def _grown_nest(loops: Sequence[For], block: Block, padded: Block, around: Site) -> Body:
+    """A guess at loops for the padded block. The outermost loop of each axis that has grown takes the difference."""
+    extents = {loop.var: loop.extent for loop in loops}
+    grown = [new for old, new in zip(block.axes, padded.axes) if new.extent is not old.extent]
+    for axis in grown:
+        steps = Analyzer().linear(axis.value).sorted_terms()
+        if steps and isinstance(outermost := steps[0][0], Var) and outermost in extents and steps[0][1] > 0:
+            extents[outermost] = simplify(ceildiv(axis.extent, steps[0][1]))
+    loops = [replace(loop, extent=extents[loop.var]) for loop in loops]
+    old_limits = {simplify(old.value < old.extent) for old in block.axes}
+    guards = [part for part in conjuncts(block.predicate) if simplify(part) not in old_limits]
+    guards += (axis.value < axis.extent for axis in padded.axes)
+    predicate = conjunction(guard for guard in guards if not around.within(loops).analyzer.prove(guard))
+    return nest(loops, (replace(padded, predicate=predicate),))
+
+
+def _require_einsum(block: Block, grown: Mapping[Expr, Expr]) -> None:
+    """Each axis that grows is a whole index wherever it is used as one, and no access can fail."""
+    if not all(len(body) <= 1 and all(isinstance(s, Store) for s in body) for body in (block.init, block.body)):
+        raise Refusal(f'the body of block "{block.name}" is not one store', block, "Use split, which adds a predicate.")
+    for access in footprint(block).accesses:
+        if block.matches or not all(i.pure and (i in grown or i.vars.isdisjoint(grown)) for i in access.indices):
+            reason = f'block "{block.name}" uses {access}, whose indices are not plain axes'
+            raise Refusal(reason, block)
+        for axis in block.axes_of(AxisKind.SPATIAL) if access.is_write else ():
+            if axis.var in grown and not any(index is axis.var for index in access.indices):
+                reason = f'block "{block.name}" writes {access} for every value of {axis.var.name}'
+                raise Refusal(reason, block, "Give 1 for that axis.")
+        unguarded = replace(access, site=Site(access.site.given))
+        if not unguarded.is_always_in_bounds:
+            raise Refusal(f'{access} of block "{block.name}" may be out of range', block, "Use split instead.")
+
+
+class _Pads:
+    """The larger buffers that a padded block uses, and the nests that fill them and empty them."""
+
+    def __init__(self, func: PrimFunc, block: Block, grown: Mapping[Expr, Expr]) -> None:
+        self.func, self.block, self.grown = func, block, grown
+        self.extents: dict[Expr, Expr] = {axis.var: axis.extent for axis in block.axes}
+        self.buffers: dict[tuple[object, ...], Buffer] = {}
+        self.before: Body = ()
+        self.after: Body = ()
+
+    def redirect(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Buffer, tuple[Expr, ...]]:
+        if not any(index in self.grown for index in indices):
+            return buffer, indices
+        shape = tuple(self.grown.get(index, size) for index, size in zip(indices, buffer.shape))
+        limits = tuple(self.extents[index] if index in self.grown else None for index in indices)
+        key = buffer, *map(id, (*shape, *limits))
+        if key not in self.buffers:
+            taken = replace(self.func, body=(*self.func.body, *self.before, *self.after))
+            self.buffers[key] = padded = Buffer(unused_name(taken, f"{buffer.name}_pad"), shape, buffer.dtype)
+            if footprint(self.block).writes(buffer):
+                self.after += self._copy_back(buffer, padded, indices)
+            else:
+                self.before += self._fill(buffer, padded, limits)
+        return self.buffers[key], indices
+
+    def _fill(self, buffer: Buffer, padded: Buffer, limits: Sequence[Expr | None]) -> Body:
+        point = tuple(Var(f"v{axis}") for axis in range(len(limits)))
+        inside = conjunction(var < limit for var, limit in zip(point, limits) if limit is not None)
+        value = select(inside, Load(buffer, point), Const(0, buffer.dtype))
+        return plain_nest(Block(padded.name, (), ()), dict(zip(point, padded.shape)), Store(padded, point, value), "i")
+
+    def _copy_back(self, buffer: Buffer, padded: Buffer, indices: tuple[Expr, ...]) -> Body:
+        spatial = self.block.axes_of(AxisKind.SPATIAL)
+        names = {axis.var: Var(f"v{number}") for number, axis in enumerate(spatial)}
+        point = tuple(map(substitution(names), indices))
+        # An empty sum does not even run its init.
+        site = Site((), axis_ranges(spatial))
+        known = site.assuming(footprint(self.func).asserted_at(site)).analyzer
+        guards = [a.extent > 0 for a in self.block.axes_of(AxisKind.REDUCE) if not known.prove(a.extent > 0)]
+        extents = {names[axis.var]: axis.extent for axis in spatial}
+        copy = Block(padded.name, (), (), predicate=conjunction(guards))
+        return plain_nest(copy, extents, Store(buffer, point, Load(padded, point)), "i")
+
+
+def _without_extra_terms(padded: Block, summed: Sequence[Axis]) -> Block:
+    """Guards the update, unless the terms beyond the old extents of `summed` are zeros that are added."""
+    found, store = accumulation(padded), sole_store(padded)
+    assert store is not None
+    unsafe = [axis for axis in summed if not (found and found.op == "+" and _is_zero_beyond(found.term, axis.var))]
+    value = select(conjunction(axis.var < axis.extent for axis in unsafe), store.value, store.buffer[store.indices])
+    return replace(padded, body=(replace(store, value=value),))
+
+
+def _is_zero_beyond(value: Expr, var: Var) -> bool:
+    """Zero times a float is not enough: the float may be infinite."""
+    match value:
+        case Load(_, indices):
+            return any(index is var for index in indices)
+        case Cast(operand):
+            return _is_zero_beyond(operand, var)
+        case Binary("+" | "-", a, b):
+            return _is_zero_beyond(a, var) and _is_zero_beyond(b, var)
+        case Binary("*", a, b):
+            return (any if value.dtype in dt.INTEGERS else all)(_is_zero_beyond(factor, var) for factor in (a, b))
+    return False

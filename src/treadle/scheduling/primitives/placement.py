@@ -1,0 +1,198 @@
+"""Primitives that move a block into another nest: compute_at and reverse_compute_at."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from treadle.analysis.accesses import Footprint, footprint
+from treadle.analysis.coverage import conditions_to_reach, reaches
+from treadle.analysis.sites import Access, loop_ranges
+from treadle.analysis.structure import sole_store
+from treadle.arith.analyzer import simplify
+from treadle.arith.spans import sweep
+from treadle.ir.expr import Buffer, Expr, conjunction, conjuncts
+from treadle.ir.stmt import AxisKind, Block, For, PrimFunc
+from treadle.ir.visit import same, substitution
+from treadle.scheduling.legality.dataflow import SEPARATE_BUFFERS, Stretch, require_intermediate, require_sole_writer
+from treadle.scheduling.legality.instances import conditions_to_run, covers_domain, require_pure
+from treadle.scheduling.legality.sums import last_terms, loops_feeding
+from treadle.scheduling.primitives.loops import lengthened
+from treadle.scheduling.primitives.moves import Move, unclamped, with_conditions
+from treadle.scheduling.tree import Refusal, current, path_to
+
+
+def compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops: bool, index: int) -> PrimFunc:
+    move = Move(func, block, loop)
+    block = move.block
+    for buffer in move.outputs:
+        require_intermediate(func, move.scope, block, buffer)
+        require_sole_writer(move.found.writes(buffer), block)
+    reads = _reads_by_others(move.found, block, move.outputs)
+    _require_consumers_inside(block, loop, reads)
+    for read in reads:
+        move.stretch.require_recomputed(read)
+    windows = list(map(unclamped, reads))
+    if not all(same(window.indices, read.indices) for window, read in zip(windows, reads)):
+        with suppress(Refusal):
+            return _place_producer(move, *move.loops_for(windows, True, keep_unit_loops), reads, index)
+    return _place_producer(move, *move.loops_for(reads, True, keep_unit_loops), reads, index)
+
+
+def _place_producer(move: Move, loops: Sequence[For], moved: Block, reads: Sequence[Access], index: int) -> PrimFunc:
+    block = move.block
+    moved = with_conditions(moved, _shared_guards(reads, move))
+    result, stretch = move.place(loops, moved, index)
+    for read in _reads_by_others(stretch.found, moved, move.outputs):
+        stretch.require_recomputed(read)
+    if not (_cannot_fail(block) or move.ran_before(stretch.found.instances[block.identity])):
+        reason = f'block "{block.name}" would run where it is skipped now, and might index out of range there'
+        raise Refusal(reason, block, "Shrink its axes to what it computes.")
+    return result
+
+
+def reverse_compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops: bool, index: int) -> PrimFunc:
+    move = Move(func, block, loop)
+    writes = [access for access in move.found.inside(loop) if access.is_write and access.buffer in move.inputs]
+    if not writes or writes[0].position >= move.instance.position:
+        raise Refusal(f'loop {loop.var.name} holds no producer of block "{block.name}"', loop)
+    _require_undisturbed_outputs(move.stretch, move.block, move.outputs)
+    last = writes[-1]
+    if finished := _in_last_terms(move, last):
+        with suppress(Refusal):
+            loops, moved = move.loops_for([last], False, keep_unit_loops)
+            return _place_consumer(move, loops, with_conditions(moved, finished), last.buffer, index)
+        with suppress(Refusal):  # a loop may be only in part summed over, as after fuse
+            return _place_consumer(move, *move.loops_like(_finishing(move, last), keep_unit_loops), None, index)
+    try:
+        return _place_consumer(move, *move.loops_for([last], False, keep_unit_loops), last.buffer, index)
+    except Refusal:
+        with suppress(Refusal):  # what an iteration produces may be no box, as after fuse and split
+            return _place_consumer(move, *move.loops_like(last, keep_unit_loops), last.buffer, index)
+        with suppress(Refusal):  # a stencil also reads what earlier iterations have produced
+            return _place_consumer(move, *move.loops_behind(last, keep_unit_loops), None, index)
+        with suppress(Refusal):  # both at once
+            return _place_consumer(move, *move.loops_like_behind(last, keep_unit_loops), None, index)
+        with suppress(Refusal):  # and if it is padded, it starts before its producer or finishes after it
+            longer = _with_room_for_edges(move, last)
+            write = [a for a in longer.found.inside(longer.loop) if a.is_write and a.buffer is last.buffer][-1]
+            return _place_consumer(longer, *longer.loops_behind(write, keep_unit_loops), None, index)
+        raise
+
+
+def _with_room_for_edges(move: Move, write: Access) -> Move:
+    """The same move, into loops that start as early and run on as long as a padded stencil needs."""
+    loops, moved = move.loops_behind(write, keep_unit_loops=False)
+    ranges = move.site.running(move.stretch.depth) | {loop.var: (loop.start, loop.extent) for loop in loops}
+    analyzer, func = move.site.analyzer.within(*loop_ranges(loops)), move.func
+    for axis in moved.axes:
+        span, steps = sweep(analyzer, axis.value, ranges), analyzer.linear(axis.value).terms
+        var = next((var for var in move.site.running(move.stretch.depth) if steps.get(var, 0) > 0), None)
+        if span is not None and var is not None:
+            first, last = analyzer.linear(axis.start), analyzer.linear(axis.start + axis.extent - 1)
+            gaps = (span.first - first, last - span.first - span.width)
+            before, after = (-(-max(gap.value or 0, 0) // steps[var]) for gap in gaps)
+            func = lengthened(func, var, before, after) if before or after else func
+    loop = path_to(func, move.loop)[-1]
+    if func is move.func or not isinstance(loop, For):
+        raise Refusal("no loop is too short for the block")
+    return Move(func, current(func, move.block), loop)
+
+
+def _in_last_terms(move: Move, write: Access) -> list[Expr]:
+    """The conditions that each loop around the new place, if the producer sums over it, is in its last iteration."""
+    producer = write.site.block
+    summed = loops_feeding(move.found.instances[producer.identity], producer, AxisKind.REDUCE) if producer else set()
+    loops = move.site.loops[move.stretch.depth :]
+    return [var == simplify(start + extent - 1) for var, start, extent in loops if var in summed]
+
+
+def _finishing(move: Move, write: Access) -> Access:
+    """A sum's write, where each reduce axis is at its end, unless it follows a loop that a consumer will not have."""
+    assert write.site.block is not None
+    seen = {*move.site.running(0), *(var for index in write.indices for var in index.vars)}
+    hidden = write.site.running(0).keys() - seen
+    ends = last_terms(move.found, write.site.block)
+    return replace(write, site=write.site.assuming(conjunction(x == end for x, end in ends if not x.vars & hidden)))
+
+
+def _place_consumer(move: Move, loops: Sequence[For], moved: Block, source: Buffer | None, index: int) -> PrimFunc:
+    """However its loops were guessed, a consumer keeps its answer if the same instances run, on finished inputs.
+
+    Guards keep it to what this iteration has written of `source`, and to the instances that ran before.
+    """
+    result, stretch = move.place(loops, moved, index)
+    if source and (missing := _conditions_for_inputs(stretch, moved, source, len(move.site.loops))):
+        moved = with_conditions(moved, missing)
+        result, stretch = move.place(loops, moved, index)
+    if not move.ran_before(new := stretch.found.instances[moved.identity]):
+        here = substitution({axis.var: axis.value for axis in moved.axes})
+        limits = map(here, conditions_to_run(move.found, move.block, stretch.depth) or ())
+        moved = with_conditions(moved, [simplify(limit) for limit in limits if not new.site.analyzer.prove(limit)])
+        result, stretch = move.place(loops, moved, index)
+    require_pure(stretch.found, moved)
+    stretch.require_settled_inputs(moved)
+    _require_same_instances(move, stretch.found, moved)
+    _require_undisturbed_outputs(stretch, moved, move.outputs)
+    return result
+
+
+def _require_consumers_inside(block: Block, loop: For, reads: Sequence[Access]) -> None:
+    if not reads:
+        raise Refusal(f'nothing reads what block "{block.name}" writes', block)
+    for read in reads:
+        if loop not in read.site.path[:-1]:
+            reason = f"{read.author} reads {read.buffer.name} outside loop {loop.var.name}"
+            advice = "The loop must be around every consumer."
+            raise Refusal(reason, read.site.path[-1], advice)
+
+
+def _require_undisturbed_outputs(stretch: Stretch, block: Block, outputs: Sequence[Buffer]) -> None:
+    """No other statement of the stretch writes them, and those that read them see the block's finished results."""
+    for access in (access for buffer in outputs for access in stretch.accesses(buffer)):
+        if block in access.site.path:
+            continue
+        if access.is_write or not stretch.is_produced(access):
+            reason = f"{access.author} {'writes' if access.is_write else 'reads'} {access.buffer.name} on the way there"
+            raise Refusal(reason, access.site.path[-1], SEPARATE_BUFFERS)
+        stretch.require_recomputed(access)
+
+
+def _require_same_instances(move: Move, found: Footprint, moved: Block) -> None:
+    new, depth = found.instances[moved.identity], move.stretch.depth
+    if not move.ran_before(new):
+        advice = "Shrink its axes to what it computes."
+        raise Refusal(f'block "{moved.name}" runs on only a part of its domain', moved, advice)
+    if not (covers_domain(found, moved, depth) or reaches(new, move.instance, depth, in_order=False)):
+        reason = f'loop {move.loop.var.name} does not produce all that block "{moved.name}" needs'
+        raise Refusal(reason, move.loop)
+
+
+def _cannot_fail(block: Block) -> bool:
+    """Whether an instance whose result nobody reads does no harm, whatever its inputs hold."""
+    return sole_store(block) is not None and all(access.is_always_in_bounds for access in footprint(block).accesses)
+
+
+def _reads_by_others(found: Footprint, block: Block, buffers: Sequence[Buffer]) -> list[Access]:
+    return [read for buffer in buffers for read in found.reads(buffer) if block not in read.site.path]
+
+
+def _shared_guards(reads: Sequence[Access], move: Move) -> list[Expr]:
+    """The conditions on the outer loops alone under which all the reads happen: elsewhere nothing is needed."""
+    inner = {var for read in reads for var in read.site.running(len(move.site.loops))}
+    inner.update(move.sharing_threads())
+    guards = (c for c in reads[0].site.conditions if c.pure and c.vars.isdisjoint(inner))
+    return [guard for guard in guards if all(any(guard is c for c in read.site.conditions) for read in reads)]
+
+
+def _conditions_for_inputs(stretch: Stretch, consumer: Block, buffer: Buffer, depth: int) -> list[Expr]:
+    """The guards that keep a consumer to the elements that this iteration has produced."""
+    write = [each for each in stretch.writes(buffer) if consumer not in each.site.path][-1]
+    visible = {var for var, _, _ in stretch.found.instances[consumer.identity].site.loops}
+    missing = []
+    for read in stretch.found.reads(buffer):
+        if consumer in read.site.path and not reaches(write, read, depth):
+            hidden = set(read.site.running(0)) - visible
+            needed = (read.site.analyzer.simplify(c) for c in conditions_to_reach(write, read, depth) if c.pure)
+            missing += [part for c in needed for part in conjuncts(c) if part.vars.isdisjoint(hidden)]
+    # A condition on sizes alone, such as that a sum is not empty, tells no element from another.
+    return [condition for condition in missing if not condition.vars.isdisjoint(visible)]

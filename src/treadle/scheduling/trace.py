@@ -1,0 +1,273 @@
+"""The record of a schedule's steps, which prints as Python, goes to and from JSON, and replays."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from treadle.errors import ScheduleError
+from treadle.ir.expr import Var
+from treadle.scheduling.index_map import IndexMap
+
+FORMAT_VERSION = 1
+MOST_STEPS = 100_000
+_DEEPEST = 4
+"""How deep lists may nest in a stored step."""
+
+
+@dataclass(frozen=True, eq=False)
+class BlockRV:
+    """A handle to a block, which follows it through later steps. The root block has no identity."""
+
+    function: str
+    identity: object
+
+
+@dataclass(frozen=True, eq=False)
+class LoopRV:
+    """A handle to a loop, good until a step replaces that loop."""
+
+    function: str
+    var: Var
+
+
+@dataclass(frozen=True, eq=False)
+class ExprRV:
+    """A handle to a sampled number, which steps take in place of one."""
+
+    value: int | None
+
+
+Handle = BlockRV | LoopRV | ExprRV
+BlockLike = BlockRV | str
+
+AT_ROOT, INLINED = Var("root"), Var("inline")
+"""What a sampled location has in place of a loop's variable, if its block is to stay where it is or be inlined."""
+
+_LETTERS = {BlockRV: "b", LoopRV: "l", ExprRV: "v"}
+
+
+class StepKind(NamedTuple):
+    """TVM's name for a step, such as "ComputeAt"."""
+
+    name: str
+
+
+_TVM_KINDS = {"rfactor": "RFactor", "reindex": "ReIndex"}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call. Its arguments and its result are handles, index maps, plain data and lists of those."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    result: Any = None
+
+    @property
+    def kind(self) -> StepKind:
+        return StepKind(_TVM_KINDS.get(self.name) or self.name.title().replace("_", ""))
+
+    @property
+    def handles_used(self) -> list[Handle]:
+        return handles_in([*self.args, *self.kwargs.values()])
+
+
+def handles_in(value: Any) -> list[Handle]:
+    found: list[Handle] = []
+    map_handles(value, found.append)
+    return found
+
+
+def _is_not_finite(value: Any) -> bool:
+    """Neither Python nor JSON has a literal for such a float."""
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def map_handles(value: Any, rewrite: Callable[[Handle], Any], depth: int = _DEEPEST) -> Any:
+    if isinstance(value, list | tuple) and depth:
+        return (list if isinstance(value, list) else tuple)(map_handles(item, rewrite, depth - 1) for item in value)
+    if isinstance(value, dict) and depth:
+        return {key: map_handles(item, rewrite, depth - 1) for key, item in value.items()}
+    return rewrite(value) if isinstance(value, Handle) else value
+
+
+class Trace:
+    """A schedule's steps, in order. `str` of it is Python that defines `apply_trace(sch)`."""
+
+    def __init__(self, steps: tuple[Step, ...] = ()) -> None:
+        self.steps = steps
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self.steps)
+
+    @property
+    def insts(self) -> list[Step]:
+        """The steps, under TVM's name."""
+        return list(self.steps)
+
+    def get_decision(self, inst: Step) -> Any:
+        """What a sampling step drew. None for any other."""
+        if not isinstance(inst, Step):
+            raise ScheduleError(f"expected one of trace.insts, not {type(inst).__name__}")
+        return inst.kwargs.get("decision")
+
+    def with_decision(self, inst: Step, decision: Any, remove_postproc: bool = False) -> Trace:
+        """The trace in which one of its sampling steps decides otherwise."""
+        if self.get_decision(inst) is None or not any(step is inst for step in self.steps):
+            raise ScheduleError(f"{inst.name} is not a sampling step of this trace; choose one from trace.insts")
+        new = replace(inst, kwargs={**inst.kwargs, "decision": decision})
+        return Trace(tuple(new if step is inst else step for step in self._kept(remove_postproc)))
+
+    def simplified(self, remove_postproc: bool = False) -> Trace:
+        """The trace without the look-ups and the samples whose results no step uses."""
+        kept: list[Step] = []
+        used: set[Handle] = set()
+        for step in reversed(self._kept(remove_postproc).steps):
+            if not step.name.startswith(("get_", "sample_")) or not used.isdisjoint(handles_in(step.result)):
+                kept.append(step)
+                used.update(step.handles_used)
+        return Trace(tuple(reversed(kept)))
+
+    def _kept(self, remove_postproc: bool) -> Trace:
+        return Trace(tuple(takewhile(lambda step: not remove_postproc or step.name != "enter_postproc", self.steps)))
+
+    def _names(self) -> dict[Handle, str]:
+        made = [handle for step in self.steps for handle in handles_in(step.result)]
+        return {handle: f"{_LETTERS[type(handle)]}{number}" for number, handle in enumerate(made)}
+
+    def __str__(self) -> str:
+        """Python that defines `apply_trace(sch)`."""
+        return "\n    ".join(["def apply_trace(sch):", *(self.as_python() or ["pass"])]) + "\n"
+
+    __repr__ = __str__
+
+    def as_python(self, remove_postproc: bool = False) -> list[str]:
+        """A line of Python for each step."""
+        names = self._names()
+
+        def text(value: Any) -> str:
+            if isinstance(value, list):
+                return f"[{', '.join(map(text, value))}]"
+            if isinstance(value, tuple):
+                return f"({', '.join(map(text, value))}{',' * (len(value) == 1)})"
+            if isinstance(value, dict):
+                return "{" + ", ".join(f"{text(key)}: {text(item)}" for key, item in value.items()) + "}"
+            if isinstance(value, str) and value.isascii():
+                return json.dumps(value)
+            if _is_not_finite(value):
+                return f'float("{value}")'
+            return names[value] if isinstance(value, Handle) else repr(value)
+
+        lines = []
+        for step in self._kept(remove_postproc):
+            arguments = [*map(text, step.args), *(f"{key}={text(value)}" for key, value in step.kwargs.items())]
+            several = isinstance(step.result, list) and len(step.result) > 1
+            target = text(step.result)[1:-1] if several else text(step.result)
+            call = f"sch.{step.name}({', '.join(arguments)})"
+            lines.append(f"{target} = {call}" if handles_in(step.result) else call)
+        return lines
+
+    def show(self, style: str | None = None, black_format: bool = False) -> None:
+        """Prints the trace as Python."""
+        print(self)
+
+    def apply_to_schedule(self, sch: Any, remove_postproc: bool = False) -> None:
+        """Takes the same steps on another schedule. If one is refused, those before it remain.
+
+        Here and elsewhere, `remove_postproc` leaves out the steps from `enter_postproc` on.
+        """
+        handles: dict[Handle, Handle] = {}
+        for step in self._kept(remove_postproc):
+            if not hasattr(sch, step.name):
+                raise ScheduleError(f"a trace is applied to a Schedule, not to a {type(sch).__name__}")
+            if not all(handle in handles for handle in step.handles_used):
+                raise ScheduleError(f"the trace is not whole: no earlier step makes a handle that {step.name} takes")
+            args, kwargs = (map_handles(part, handles.__getitem__) for part in (step.args, step.kwargs))
+            made = handles_in(getattr(sch, step.name)(*args, **kwargs))
+            if len(made) != len(expected := handles_in(step.result)):
+                raise ScheduleError(
+                    f"the trace does not fit: {step.name} gave {len(made)} handles, not {len(expected)}"
+                )
+            handles.update(zip(expected, made))
+
+    def as_json(self, remove_postproc: bool = False) -> dict[str, Any]:
+        """Plain data, for `json.dump`."""
+        names = self._names()
+
+        def encode(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return list(map(encode, value))
+            if isinstance(value, dict):
+                return {"dict": {key: encode(item) for key, item in value.items()}}
+            if isinstance(value, Handle):
+                return {"handle": names[value]}
+            if _is_not_finite(value):
+                return {"float": str(value)}
+            return value.as_json() if isinstance(value, IndexMap) else value
+
+        steps = [
+            [step.name, encode(step.args), {k: encode(v) for k, v in step.kwargs.items()}, encode(step.result)]
+            for step in self._kept(remove_postproc)
+        ]
+        return {"version": FORMAT_VERSION, "steps": steps}
+
+    @staticmethod
+    def apply_json_to_schedule(json_obj: Mapping[str, Any], sch: Any) -> None:
+        """`from_json`, then `apply_to_schedule`."""
+        Trace.from_json(json_obj).apply_to_schedule(sch)
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> Trace:
+        """Reads what `as_json` gave. Nothing in the data is run: it can only name steps and their arguments."""
+        try:
+            if data["version"] != FORMAT_VERSION:
+                raise ScheduleError(f"the trace has format {data['version']!r}; this Treadle reads {FORMAT_VERSION}")
+            if (count := len(_require_list(data["steps"]))) > MOST_STEPS:
+                raise ScheduleError(f"the trace has {count:,} steps, and the limit is {MOST_STEPS:,}")
+            handles: dict[str, Handle] = {}
+            return Trace(tuple(_read_step(handles, *step) for step in data["steps"]))
+        except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise ScheduleError(f"not a valid trace: {type(error).__name__}: {error}") from None
+
+
+def _require_list(data: Any) -> list[Any]:
+    if not isinstance(data, list):
+        raise TypeError(f"expected a list, not {type(data).__name__}")
+    return data
+
+
+def _read_step(handles: dict[str, Handle], name: str, args: Any, kwargs: Any, result: Any) -> Step:
+    from treadle.scheduling.schedule import Schedule  # which needs this module
+
+    if not getattr(getattr(Schedule, name, None), "is_step", False) or not all(map(str.isidentifier, kwargs)):
+        raise ValueError(f"{name!r} with {list(kwargs)} is not a step of a schedule")
+
+    def read(value: Any, depth: int) -> Any:
+        if isinstance(value, list) and depth < _DEEPEST:
+            return [read(item, depth + 1) for item in value]
+        if isinstance(value, dict) and "float" in value:
+            return float(value["float"])
+        if isinstance(value, dict) and "dict" in value and depth < _DEEPEST:
+            return {key: read(item, depth + 1) for key, item in value["dict"].items()}
+        if isinstance(value, dict):
+            return handles[value["handle"]] if "handle" in value else IndexMap.from_json(**value)
+        if value is not None and not isinstance(value, int | float | str):
+            raise ValueError("an argument is not a number or a string, or is nested too deeply")
+        return value
+
+    arguments, keywords = tuple(read(_require_list(args), 0)), {key: read(value, 1) for key, value in kwargs.items()}
+    results = [] if result is None else result if isinstance(result, list) else [result]
+    for made in results:
+        label = made["handle"]
+        kinds: dict[str, Handle] = {"b": BlockRV("", None), "l": LoopRV("", Var(label)), "v": ExprRV(None)}
+        handles[label] = kinds[label[0]]
+    return Step(name, arguments, keywords, read(result, 0))

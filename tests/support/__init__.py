@@ -1,0 +1,1 @@
+"""What the tests share: programs, oracles and emulators."""

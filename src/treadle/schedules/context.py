@@ -66,7 +66,7 @@ def read_at(block: Block, load: Load, point: Sequence[Expr]) -> list[Expr]:
 
 
 @dataclass
-class Kernel:
+class Context:
     """A schedule in progress. `pending` are the blocks that are still to be scheduled, in the order they run."""
 
     sch: Schedule

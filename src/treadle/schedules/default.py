@@ -6,7 +6,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import TRUE, ZERO, Buffer
 from treadle.ir.stmt import SCHEDULED, Block, LoopKind, PrimFunc
 from treadle.ir.visit import blocks_in, same
-from treadle.schedules.context import Chooser, Kernel, is_injective
+from treadle.schedules.context import Chooser, Context, is_injective
 from treadle.schedules.cpu.amx import is_strips, strips
 from treadle.schedules.cpu.attention import attention, is_attention
 from treadle.schedules.cpu.elementwise import elementwise, is_elementwise
@@ -15,7 +15,7 @@ from treadle.schedules.cpu.loops import has_rows_of_loops, rows_of_loops
 from treadle.schedules.cpu.rows import rows, shares_rows
 from treadle.schedules.cpu.windows import is_window, window
 from treadle.schedules.cpu.winograd import bilinear, is_bilinear
-from treadle.schedules.fusion_requests import Wishes, implied_by_scopes
+from treadle.schedules.fusion_requests import FusionRequests, implied_by_scopes
 from treadle.schedules.gpu import rules as gpu
 from treadle.schedules.kinds import KINDS, kind_of
 from treadle.schedules.registry import is_customized, registered
@@ -57,27 +57,27 @@ def apply(
     """
     if not isinstance(fuse, Mapping | None):
         raise ScheduleError(f'fuse maps a block to the one that takes it, as in {{"add": "conv"}}, not {fuse!r}')
-    return schedule_pending(open_kernel(sch, target, blocks, constants, choose), fuse or {}, is_whole=blocks is None)
+    return schedule_pending(open_context(sch, target, blocks, constants, choose), fuse or {}, is_whole=blocks is None)
 
 
-def schedule_pending(kernel: Kernel, fuse: Mapping[str, str], is_whole: bool, asks_registry: bool = True) -> Report:
+def schedule_pending(ctx: Context, fuse: Mapping[str, str], is_whole: bool, asks_registry: bool = True) -> Report:
     """`is_whole` is whether every block was asked for, and so those in irregular loops too."""
-    before, stages = kernel.func, Stages(kernel.func)
-    handles = {kernel.block(handle).name: handle for handle in kernel.pending}
-    implied = implied_by_scopes(stages, handles) if isinstance(kernel.target, GPUTarget) else {}
-    wishes = Wishes({**implied, **fuse}, stages, handles)
-    wishes.require_sensible()
-    with kernel.atomically():
-        inline_cheap_stages(kernel)
-        wishes.promise_epilogues(kernel)
-        inner = wishes.inner_producers(kernel)
-        if isinstance(kernel.target, GPUTarget):
-            unfinished, irregular = [], _schedule_for_gpu(kernel, inner, is_whole, asks_registry)
+    before, stages = ctx.func, Stages(ctx.func)
+    handles = {ctx.block(handle).name: handle for handle in ctx.pending}
+    implied = implied_by_scopes(stages, handles) if isinstance(ctx.target, GPUTarget) else {}
+    requests = FusionRequests({**implied, **fuse}, stages, handles)
+    requests.require_sensible()
+    with ctx.atomically():
+        inline_cheap_stages(ctx)
+        requests.reserve_epilogues(ctx)
+        inner = requests.inner_producers(ctx)
+        if isinstance(ctx.target, GPUTarget):
+            unfinished, irregular = [], _schedule_for_gpu(ctx, inner, is_whole, asks_registry)
         else:
-            unfinished, irregular = _schedule_for_cpu(kernel, inner, asks_registry), []
-        outcome = Outcome(stages, kernel.func)
-        wishes.require_granted(outcome)
-    undone = (*kernel.pending, *unfinished)
+            unfinished, irregular = _schedule_for_cpu(ctx, inner, asks_registry), []
+        outcome = Outcome(stages, ctx.func)
+        requests.require_granted(outcome)
+    undone = (*ctx.pending, *unfinished)
     done = stages.in_order([*irregular, *(name for name, handle in handles.items() if handle not in undone)])
     left = [block for block in blocks_in(before.body) if block.name not in done]
     reasons = {block.name: _why_left(before, block, block.name in handles or is_whole) for block in left}
@@ -85,13 +85,13 @@ def schedule_pending(kernel: Kernel, fuse: Mapping[str, str], is_whole: bool, as
     return Report(tuple(done), tuple(block.name for block in left), fused, reasons)
 
 
-def open_kernel(
+def open_context(
     sch: Schedule,
     target: Target | str,
     blocks: Sequence[str | BlockRV] | None = None,
     constants: Iterable[int] = (),
     choose: Chooser | None = None,
-) -> Kernel:
+) -> Context:
     """Its pending blocks are those among `blocks`, or among all, that nobody has scheduled yet."""
     if not isinstance(sch, Schedule):
         raise ScheduleError(f"expected a td.Schedule, not a {type(sch).__name__}; make one with td.Schedule(func)")
@@ -114,7 +114,7 @@ def open_kernel(
     except (IndexError, TypeError):
         message = f"constants are positions among the function's {len(func.params)} parameters, not {constants!r}"
         raise ScheduleError(message) from None
-    return Kernel(sch, as_target(target), root.function, handles, fixed, choose)
+    return Context(sch, as_target(target), root.function, handles, fixed, choose)
 
 
 def _why_left(func: PrimFunc, block: Block, is_named: bool) -> str:
@@ -126,70 +126,70 @@ def _why_left(func: PrimFunc, block: Block, is_named: bool) -> str:
 
 
 def _schedule_for_gpu(
-    kernel: Kernel, inner: Mapping[BlockRV, list[BlockRV]], is_whole: bool, asks_registry: bool
+    ctx: Context, inner: Mapping[BlockRV, list[BlockRV]], is_whole: bool, asks_registry: bool
 ) -> list[str]:
     """Returns the names of the blocks in irregular loops that it has bound as well."""
-    gpu.schedule_with_producers(kernel, inner)
+    gpu.schedule_with_producers(ctx, inner)
     if asks_registry:
-        _apply_registered(kernel, set(KINDS) - {"injective"})
-    gpu.schedule_reductions(kernel)
+        _apply_registered(ctx, set(KINDS) - {"injective"})
+    gpu.schedule_reductions(ctx)
     if asks_registry:
-        _apply_registered(kernel, {"injective"})
-    return gpu.schedule_rest(kernel, is_whole)
+        _apply_registered(ctx, {"injective"})
+    return gpu.schedule_rest(ctx, is_whole)
 
 
-def _schedule_for_cpu(kernel: Kernel, inner: Mapping[BlockRV, list[BlockRV]], asks_registry: bool) -> list[BlockRV]:
+def _schedule_for_cpu(ctx: Context, inner: Mapping[BlockRV, list[BlockRV]], asks_registry: bool) -> list[BlockRV]:
     """Returns the blocks that it could not finish."""
     for stages in inner.values():
-        kernel.pending[:] = [handle for handle in kernel.pending if handle not in stages]
+        ctx.pending[:] = [handle for handle in ctx.pending if handle not in stages]
     if asks_registry:
-        _apply_registered(kernel, set(KINDS) - {"injective"})
-    refused = [handle for matches, schedule in _RULES for handle in _apply_rule(kernel, matches, schedule)]
+        _apply_registered(ctx, set(KINDS) - {"injective"})
+    refused = [handle for matches, schedule in _RULES for handle in _apply_rule(ctx, matches, schedule)]
     if asks_registry:
-        _apply_registered(kernel, {"injective"})
-    refused += _apply_rule(kernel, is_elementwise, elementwise)
+        _apply_registered(ctx, {"injective"})
+    refused += _apply_rule(ctx, is_elementwise, elementwise)
     for consumer, stages in inner.items():
-        _compute_inside(kernel, consumer, stages)
+        _compute_inside(ctx, consumer, stages)
     return refused
 
 
-def _compute_inside(kernel: Kernel, consumer: BlockRV, stages: list[BlockRV]) -> None:
+def _compute_inside(ctx: Context, consumer: BlockRV, stages: list[BlockRV]) -> None:
     """Each of the consumer's tasks computes the part of the stages that it reads."""
-    sch = kernel.sch
+    sch = ctx.sch
     (task,) = sch.get_loops(consumer)[:1] or [sch.add_unit_loop(consumer)]
     for stage in reversed(stages):
         sch.compute_at(stage, task)
     for stage in stages:
-        if is_injective(kernel.block(stage)):
-            elementwise(kernel, stage, outer=1)
+        if is_injective(ctx.block(stage)):
+            elementwise(ctx, stage, outer=1)
 
 
 def _apply_rule(
-    kernel: Kernel, matches: Callable[[Kernel, BlockRV], bool], schedule: Callable[[Kernel, BlockRV], None]
+    ctx: Context, matches: Callable[[Context, BlockRV], bool], schedule: Callable[[Context, BlockRV], None]
 ) -> list[BlockRV]:
     """Returns the blocks that the schedule could not finish."""
     refused = []
-    for handle in reversed(list(kernel.pending)):
-        if handle in kernel.pending and matches(kernel, handle):
-            kernel.take(handle)
+    for handle in reversed(list(ctx.pending)):
+        if handle in ctx.pending and matches(ctx, handle):
+            ctx.take(handle)
             try:
-                schedule(kernel, handle)
+                schedule(ctx, handle)
             except ScheduleError:  # every step so far was legal, so the kernel is right, if slower
                 refused.append(handle)
     return refused
 
 
-def _apply_registered(kernel: Kernel, kinds: set[str]) -> None:
+def _apply_registered(ctx: Context, kinds: set[str]) -> None:
     """A user's schedule may take other blocks with it, and those are then no longer pending."""
-    if not is_customized(kernel.target):
+    if not is_customized(ctx.target):
         return
-    for handle in list(kernel.pending):
-        kind = kind_of(kernel.block(handle)) if handle in kernel.pending else None
-        schedule = registered(kind, kernel.target) if kind in kinds else None
-        if schedule is not None and schedule(kernel.sch, handle, kernel.target) is not NotImplemented:
-            kernel.take(handle)
-            untouched = {block.identity for block in blocks_in(kernel.func.body) if _is_untouched(kernel.func, block)}
-            kernel.pending[:] = [other for other in kernel.pending if other.identity in untouched]
+    for handle in list(ctx.pending):
+        kind = kind_of(ctx.block(handle)) if handle in ctx.pending else None
+        schedule = registered(kind, ctx.target) if kind in kinds else None
+        if schedule is not None and schedule(ctx.sch, handle, ctx.target) is not NotImplemented:
+            ctx.take(handle)
+            untouched = {block.identity for block in blocks_in(ctx.func.body) if _is_untouched(ctx.func, block)}
+            ctx.pending[:] = [other for other in ctx.pending if other.identity in untouched]
 
 
 def _is_untouched(func: PrimFunc, block: Block) -> bool:

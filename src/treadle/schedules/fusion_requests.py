@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from treadle.errors import ScheduleError
-from treadle.schedules.context import Kernel
+from treadle.schedules.context import Context
 from treadle.schedules.report import Outcome
 from treadle.schedules.stages import Stages
 from treadle.scheduling.trace import BlockRV
@@ -26,7 +26,7 @@ def implied_by_scopes(stages: Stages, names: Collection[str]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class FusionRequests:
     """`pairs` maps a block's name to that of the block to fuse it into. `handles` has the blocks that may change."""
 
     pairs: Mapping[str, str]
@@ -42,20 +42,20 @@ class Wishes:
             if name not in self.stages.downstream(into) and into not in self.stages.downstream(name):
                 raise self._refusal(name, "neither uses the result of the other")
 
-    def promise_epilogues(self, kernel: Kernel) -> None:
+    def reserve_epilogues(self, ctx: Context) -> None:
         """A block that has been inlined passes its promise on to its reader."""
         for name, into in self.pairs.items():
             if name in self.stages.downstream(into):
-                kernel.takers[self._survivor(kernel, name)] = self._pending(kernel, self.stages.with_helpers(into))
+                ctx.takers[self._survivor(ctx, name)] = self._pending(ctx, self.stages.with_helpers(into))
 
-    def inner_producers(self, kernel: Kernel) -> dict[BlockRV, list[BlockRV]]:
+    def inner_producers(self, ctx: Context) -> dict[BlockRV, list[BlockRV]]:
         """For each consumer that was named, the stages to compute inside it, in the order in which they run."""
         wanted: dict[BlockRV, set[str]] = {}
         for name, into in self.pairs.items():
             if into in (later := self.stages.downstream(name)):
                 between = (each for each in later if into in self.stages.downstream(each))
-                wanted.setdefault(self._survivor(kernel, into), set()).update(self.stages.with_helpers(name), between)
-        return {consumer: self._pending(kernel, self.stages.in_order(names)) for consumer, names in wanted.items()}
+                wanted.setdefault(self._survivor(ctx, into), set()).update(self.stages.with_helpers(name), between)
+        return {consumer: self._pending(ctx, self.stages.in_order(names)) for consumer, names in wanted.items()}
 
     def require_granted(self, outcome: Outcome) -> None:
         for name, into in self.pairs.items():
@@ -68,13 +68,13 @@ class Wishes:
             return f'{" and ".join(readers)} each read "{first}"'
         return "an epilogue must be one formula that reads each result once, of a producer that is not an output"
 
-    def _survivor(self, kernel: Kernel, name: str) -> BlockRV:
-        while not find(kernel.func, self.handles[name].identity) and self.stages.readers[name]:
+    def _survivor(self, ctx: Context, name: str) -> BlockRV:
+        while not find(ctx.func, self.handles[name].identity) and self.stages.readers[name]:
             name = self.stages.readers[name][0]
         return self.handles[name]
 
-    def _pending(self, kernel: Kernel, names: list[str]) -> list[BlockRV]:
-        return [self.handles[name] for name in names if self.handles.get(name) in kernel.pending]
+    def _pending(self, ctx: Context, names: list[str]) -> list[BlockRV]:
+        return [self.handles[name] for name in names if self.handles.get(name) in ctx.pending]
 
     def _refusal(self, name: str, reason: str) -> ScheduleError:
         return ScheduleError(

@@ -1,7 +1,7 @@
 """The library's schedule for each kind of block, to call on one block. Each fits `register` as it is."""
 
 from treadle.errors import ScheduleError
-from treadle.schedules.default import open_kernel, schedule_pending
+from treadle.schedules.default import open_context, schedule_pending
 from treadle.schedules.kinds import kind_of
 from treadle.schedules.report import Report
 from treadle.scheduling.schedule import Schedule
@@ -35,16 +35,16 @@ def schedule_injective(sch: Schedule, block: BlockLike, target: Target | str = "
 
 
 def _schedule_alone(kind: str, sch: Schedule, block: BlockLike, target: Target | str) -> Report:
-    kernel = open_kernel(sch, target, [block])
+    ctx = open_context(sch, target, [block])
     found = sch.get(block)
-    if kernel.handle(found) is None:
+    if ctx.handle(found) is None:
         reason = "it is scheduled already, or is not alone in a plain nest with one loop for each axis"
         raise ScheduleError(f'cannot schedule_{kind} block "{found.name}": {reason}.\nUse the primitives on it.')
-    kinds = [kind_of(kernel.block(handle)) for handle in kernel.pending]
+    kinds = [kind_of(ctx.block(handle)) for handle in ctx.pending]
     if kind not in kinds:
         own = next((each for each in kinds if each != "injective"), "injective")
         advice = f"Use schedules.schedule_{own}, or schedules.apply." if own else "Use schedules.apply."
         raise ScheduleError(f'cannot schedule_{kind} block "{found.name}": its kind is {own or "opaque"}.\n{advice}')
     if kind == "injective" and set(kinds) != {kind}:
-        kernel.pending[:] = [handle for handle in kernel.pending if handle.identity is found.identity]
-    return schedule_pending(kernel, {}, is_whole=False, asks_registry=False)
+        ctx.pending[:] = [handle for handle in ctx.pending if handle.identity is found.identity]
+    return schedule_pending(ctx, {}, is_whole=False, asks_registry=False)

@@ -63,16 +63,16 @@ class Outcome:
         self._inlined.add(name)
         return next(filter(None, map(self.nests.get, self._stages.readers[name])), None)
 
-    def fusions(self, names: Collection[str], wishes: Mapping[str, str]) -> dict[str, Fused]:
+    def fusions(self, names: Collection[str], requests: Mapping[str, str]) -> dict[str, Fused]:
         members: dict[Stmt | None, list[str]] = {}
         for name in self._stages.blocks:
             members.setdefault(self.nests[name], []).append(name)
         anchors = {nest: self._anchor(group) for nest, group in members.items() if nest is not None}
         fused = {}
         for name in names:
-            into = wishes.get(name) or anchors.get(self.nests[name], name)  # type: ignore[arg-type]
+            into = requests.get(name) or anchors.get(self.nests[name], name)  # type: ignore[arg-type]
             if into != name:
-                fused[name] = Fused(into, self._reason(name, into, is_wished=name in wishes))
+                fused[name] = Fused(into, self._reason(name, into, is_requested=name in requests))
         return fused
 
     def _anchor(self, group: list[str]) -> str:
@@ -83,11 +83,11 @@ class Outcome:
             return max(products or sums, key=lambda block: volume(block.axes)).name
         return group[-1]
 
-    def _reason(self, name: str, into: str, is_wished: bool) -> str:
+    def _reason(self, name: str, into: str, is_requested: bool) -> str:
         if name in self._stages.downstream(into) and self._stages.blocks[into].init:
             reason = f"it uses each result of {into} where that is made, so those never go to memory"
             rivals = self._rivals(name, into)
-            if rivals and not is_wished:
+            if rivals and not is_requested:
                 reason += f'; {rivals[0]} has run by then, and fuse={{"{name}": "{rivals[0]}"}} chooses it instead'
         elif name in self._inlined:
             reason = "it is one formula for each element, so it is computed where it is read"
@@ -95,7 +95,7 @@ class Outcome:
             scopes = [self._writes[b.name].buffer.scope for b in self._stages.outputs[name] if b.name in self._writes]
             place = " in shared memory" if any(scope.startswith("shared") for scope in scopes) else ""
             reason = f"only the nest of {into} reads it, so it is computed there, a part at a time{place}"
-        return f"fuse= asked for it; {reason}" if is_wished else reason
+        return f"fuse= asked for it; {reason}" if is_requested else reason
 
     def _rivals(self, name: str, into: str) -> list[str]:
         """The other reductions that only this block reads."""

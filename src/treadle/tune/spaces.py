@@ -15,7 +15,7 @@ from treadle.driver.checking import Schedule
 from treadle.errors import InputError, ScheduleError
 from treadle.ir.expr import static
 from treadle.ir.stmt import PrimFunc
-from treadle.schedules.derived.stages import derive_schedule, is_well_served
+from treadle.schedules.derived.stages import derive_schedule, is_plain_gemm
 from treadle.scheduling import schedule
 from treadle.scheduling.primitives.sampling import divisors
 from treadle.scheduling.trace import BlockLike, ExprRV, LoopRV
@@ -28,11 +28,11 @@ class AutoSpace:
 
     def first_wishes(self, workload: Workload) -> list[Wishes]:
         """What to try before anything else, the default aside."""
-        return [] if is_well_served(workload.func) else [{"family#1": "derived"}]
+        return [] if is_plain_gemm(workload.func) else [{"family#1": "derived"}]
 
     def generate(self, workload: Workload, choose: Chooser) -> schedule.Schedule:
         sch, constants = workload.new_schedule(), workload.constant_positions
-        odds = 0.05 if is_well_served(workload.func) else 2
+        odds = 0.05 if is_plain_gemm(workload.func) else 2
         if choose("family", "library", ("library", "derived"), (1, odds)) == "derived":
             derive_schedule(sch, workload.target, constants, choose)
         schedules.apply(sch, workload.target, constants=constants, choose=choose)

@@ -16,7 +16,7 @@ from treadle.ir.expr import Const, Expr, Load, static
 from treadle.ir.instructions import MOST_SQUARES, STRIP_SIDE, tile_instruction
 from treadle.ir.stmt import AxisKind, Block, Store
 from treadle.ir.visit import same, subexpressions
-from treadle.schedules.context import Kernel, block_loads, read_at, size
+from treadle.schedules.context import Context, block_loads, read_at, size
 from treadle.schedules.cpu.dots import narrow_factors
 from treadle.schedules.product import Product, as_product
 from treadle.schedules.steps.packing import fill_panels, pack
@@ -27,14 +27,14 @@ from treadle.scheduling.trace import BlockRV
 _ENOUGH_TASKS = 16
 
 
-def _whole_strip(kernel: Kernel, handle: BlockRV) -> Strip | None:
+def _whole_strip(ctx: Context, handle: BlockRV) -> Strip | None:
     """The strip that is as tall as the block's result, or one square tall if that is symbolic."""
-    block = kernel.block(handle)
+    block = ctx.block(handle)
     factors, store, summed = narrow_factors(block), sole_store(block), block.axes_of(AxisKind.REDUCE)
-    if not (factors and store and len(summed) in (1, 3) and kernel.target.kind == "cpu" and _starts_at_zero(block)):
+    if not (factors and store and len(summed) in (1, 3) and ctx.target.kind == "cpu" and _starts_at_zero(block)):
         return None
     (left, right), (*taps, depth), count = factors, summed, 1 if len(summed) == 1 else 2
-    instruction, spatial = tile_instruction(left.dtype, right.dtype, kernel.target.features), block.axes[: -len(summed)]
+    instruction, spatial = tile_instruction(left.dtype, right.dtype, ctx.target.features), block.axes[: -len(summed)]
     if instruction is None or len(spatial) <= count or store.buffer.dtype != instruction.result:
         return None
     leading, rows, column = [axis.var for axis in spatial[: -count - 1]], spatial[-count - 1 : -1], spatial[-1]
@@ -61,101 +61,101 @@ def _starts_at_zero(block: Block) -> bool:
     return isinstance(first, Store) and first.value is Const(0, first.buffer.dtype)
 
 
-def is_strips(kernel: Kernel, handle: BlockRV) -> bool:
-    return _whole_strip(kernel, handle) is not None
+def is_strips(ctx: Context, handle: BlockRV) -> bool:
+    return _whole_strip(ctx, handle) is not None
 
 
-def strips(kernel: Kernel, handle: BlockRV) -> None:
-    sch, whole, product = kernel.sch, _whole_strip(kernel, handle), as_product(kernel.block(handle))
+def strips(ctx: Context, handle: BlockRV) -> None:
+    sch, whole, product = ctx.sch, _whole_strip(ctx, handle), as_product(ctx.block(handle))
     assert whole is not None and product is not None
-    staged, epilogue = _stage_left(kernel, handle, product), _epilogue(kernel, handle)
-    strip, by_rows = _plan(kernel, product, whole)
-    threaded, word = is_worth_threads(kernel, handle), strip.instruction.depth
-    packer = pack(kernel, handle, product.right, product.column.var, STRIP_SIDE, product.reduction, depth=word)
+    staged, epilogue = _stage_left(ctx, handle, product), _epilogue(ctx, handle)
+    strip, by_rows = _plan(ctx, product, whole)
+    threaded, word = is_worth_threads(ctx, handle), strip.instruction.depth
+    packer = pack(ctx, handle, product.right, product.column.var, STRIP_SIDE, product.reduction, depth=word)
 
     *leading, across = sch.get_loops(handle)[: -len(product.reduction)]
     images, count = leading[: -len(strip.rows)], len(strip.rows)
     chunks, rows = zip(*(sch.split(loop, [None, height]) for loop, height in zip(leading[-count:], strip.rows)))
     panels, columns = sch.split(across, [None, STRIP_SIDE])
     # A panel meets every row in turn if they all stay in the cache. Otherwise a chunk of them meets every panel.
-    by_panels = not by_rows and _bytes(product.left) * 2 <= kernel.target.l2_bytes
+    by_panels = not by_rows and _bytes(product.left) * 2 <= ctx.target.l2_bytes
     outer = [panels, *images, *chunks] if by_panels else [*images, *chunks, panels]
     sch.reorder(*outer, *rows, columns)
     sch.reverse_compute_at(epilogue, outer[-1], preserve_unit_loops=True)
-    task = fused(kernel, outer[:-1] if by_rows else outer)
+    task = fused(ctx, outer[:-1] if by_rows else outer)
     if staged is not None:
         if by_rows:
             sch.compute_at(staged, task, preserve_unit_loops=True)
-        _copy_rows(kernel, staged, outer=int(by_rows))
-    fill_panels(kernel, packer, product.right, product.column.var, STRIP_SIDE, depth=word)
+        _copy_rows(ctx, staged, outer=int(by_rows))
+    fill_panels(ctx, packer, product.right, product.column.var, STRIP_SIDE, depth=word)
     sch.vectorize(sch.get_loops(epilogue)[-1])
     sch.tensorize(rows[0], strip.name)
     if threaded:
-        run_on_threads(kernel, task)
+        run_on_threads(ctx, task)
 
 
 def _bytes(load: Load) -> int:
     return size(*load.buffer.shape) * dt.itemsize(load.dtype)
 
 
-def _plan(kernel: Kernel, product: Product, whole: Strip) -> tuple[Strip, bool]:
+def _plan(ctx: Context, product: Product, whole: Strip) -> tuple[Strip, bool]:
     """The strip, and whether threads share out chunks of rows, each of which they stage for themselves.
 
     They do if there are enough rows, and the weights stay in the cache from one chunk to the next.
     """
-    squares, cache = max(product.rows // STRIP_SIDE, 1), kernel.target.l2_bytes
+    squares, cache = max(product.rows // STRIP_SIDE, 1), ctx.target.l2_bytes
     by_rows = squares >= _ENOUGH_TASKS and _bytes(product.right) * 2 <= cache
-    by_rows = kernel.choose("by_rows", by_rows or size(product.column.extent) == STRIP_SIDE, (False, True))
+    by_rows = ctx.choose("by_rows", by_rows or size(product.column.extent) == STRIP_SIDE, (False, True))
     most = MOST_SQUARES
     if by_rows:
         most = min(most, cache // 4 * squares // max(_bytes(product.left), 1), squares * 2 // _ENOUGH_TASKS)
-    most = kernel.choose("chunk", max(most, 1), (1, 2, 4, MOST_SQUARES))
+    most = ctx.choose("chunk", max(most, 1), (1, 2, 4, MOST_SQUARES))
     rows: list[int] = []
     for extent, part in zip(reversed(whole.rows), reversed(whole.square)):
         count = max(count for count in range(1, most + 1) if extent // part % count == 0)
         rows.insert(0, count * part)
         most //= count
     # A strip of one square would make as many requests as it has loads.
-    prefetch = kernel.is_constant(product.right.buffer) and not by_rows and tuple(rows) != whole.square
-    return replace(whole, rows=tuple(rows), prefetch=kernel.choose("prefetch", prefetch, (False, True))), by_rows
+    prefetch = ctx.is_constant(product.right.buffer) and not by_rows and tuple(rows) != whole.square
+    return replace(whole, rows=tuple(rows), prefetch=ctx.choose("prefetch", prefetch, (False, True))), by_rows
 
 
-def _stage_left(kernel: Kernel, handle: BlockRV, product: Product) -> BlockRV | None:
+def _stage_left(ctx: Context, handle: BlockRV, product: Product) -> BlockRV | None:
     """The stage that makes the left operand, unless it only copies one that is laid out alike."""
-    producer = kernel.producer(product.left.buffer, handle)
+    producer = ctx.producer(product.left.buffer, handle)
     if producer is None:
         return None
-    kernel.take(producer)
-    store = sole_store(kernel.block(producer))
+    ctx.take(producer)
+    store = sole_store(ctx.block(producer))
     assert store is not None
     if isinstance(store.value, Load) and same(store.value.indices, store.indices) and not store.value.buffer.strides:
-        kernel.sch.compute_inline(producer)
+        ctx.sch.compute_inline(producer)
         return None
     return producer
 
 
-def _copy_rows(kernel: Kernel, stage: BlockRV, outer: int) -> None:
+def _copy_rows(ctx: Context, stage: BlockRV, outer: int) -> None:
     """A row of a convolution's operand is a run of channels for each tap."""
-    sch, block = kernel.sch, kernel.block(stage)
+    sch, block = ctx.sch, ctx.block(stage)
     parts = subexpressions(*(index for load in block_loads(block) for index in load.indices))
     runs = [found[1] for part in parts if (found := by_constant(part, "%")) and found[0] is block.axes[-1].var]
     *rows, along = sch.get_loops(stage)[outer:]
     if runs:
         along = sch.split(along, [None, min(runs)])[1]
     sch.vectorize(along)
-    if not outer and is_worth_threads(kernel, stage, cost=4):
-        run_on_threads(kernel, fused(kernel, rows))
+    if not outer and is_worth_threads(ctx, stage, cost=4):
+        run_on_threads(ctx, fused(ctx, rows))
 
 
-def _epilogue(kernel: Kernel, handle: BlockRV) -> BlockRV:
+def _epilogue(ctx: Context, handle: BlockRV) -> BlockRV:
     """The sole consumer, with its axes numbered as the product's are, or else a new copy."""
-    if (consumer := kernel.consumer(handle)) is not None:
-        block, (result,) = kernel.block(consumer), kernel.outputs(handle)
-        loads = [load for load in block_loads(block) if load.buffer not in kernel.func.buffers]
+    if (consumer := ctx.consumer(handle)) is not None:
+        block, (result,) = ctx.block(consumer), ctx.outputs(handle)
+        loads = [load for load in block_loads(block) if load.buffer not in ctx.func.buffers]
         if len(loads) == 1 and loads[0].buffer is result and loads[0].indices[-1] is block.axes[-1].var:
             with suppress(ScheduleError):  # it reads a sum more than once
                 if not same(loads[0].indices, [axis.var for axis in block.axes]):
-                    kernel.sch.transform_block_layout(consumer, lambda *old: read_at(block, loads[0], old))
-                kernel.take(consumer)
+                    ctx.sch.transform_block_layout(consumer, lambda *old: read_at(block, loads[0], old))
+                ctx.take(consumer)
                 return consumer
-    return kernel.sch.cache_write(handle, 0, "local")
+    return ctx.sch.cache_write(handle, 0, "local")

@@ -6,7 +6,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from treadle import dtype as dt
-from treadle.schedules.context import Kernel, size, stride, volume
+from treadle.schedules.context import Context, size, stride, volume
 from treadle.schedules.product import Product
 
 _LATENCY = 4
@@ -44,28 +44,28 @@ class Blocking:
     """Whether the next panel should be fetched from memory while this one is in use."""
 
 
-def plan_blocking(kernel: Kernel, product: Product, lanes: int) -> Blocking:
+def plan_blocking(ctx: Context, product: Product, lanes: int) -> Blocking:
     rows = size(product.row.extent) if product.row else 1
     columns, item = product.group or size(product.column.extent), dt.itemsize(product.right.dtype)
-    tile, cache = choose_tile(kernel, rows, columns, lanes, most_rows(product)), kernel.target.l2_bytes
+    tile, cache = choose_tile(ctx, rows, columns, lanes, most_rows(product)), ctx.target.l2_bytes
     tiles, panels = -(-rows // tile.rows), -(-size(product.column.extent) // tile.columns)
     batch, images = volume(product.batch), volume(product.images)
     left_bytes, right_bytes = (size(*load.buffer.shape) * item for load in (product.left, product.right))
     panel_bytes = volume(product.reduction) * tile.columns * item
     # The panel in use, the next one and the left operand share the cache.
     blocks = panel_bytes * 8 // cache if panel_bytes * 3 > cache and tiles > 1 else 1
-    blocks = kernel.choose("blocks", blocks, [n for n in (1, 2, 4, 8, 16) if n == 1 or panel_bytes >= n * 8192])
-    unroll = plan_unrolling(kernel)
+    blocks = ctx.choose("blocks", blocks, [n for n in (1, 2, 4, 8, 16) if n == 1 or panel_bytes >= n * 8192])
+    unroll = plan_unrolling(ctx)
 
     # A right operand that changes is better packed by the task that uses its panel.
-    is_stored = product.left.buffer in kernel.func.buffers and kernel.is_constant(product.right.buffer)
+    is_stored = product.left.buffer in ctx.func.buffers and ctx.is_constant(product.right.buffer)
     if product.row and product.row.extent.vars and is_stored and batch * images == 1 and panels * 2 >= ENOUGH_TASKS:
         # A typical number of rows is one chunk. Far more would leave the cache between one panel and the next.
-        return Blocking(tile, Order.ROWS, kernel.choose("chunk", tiles, (tiles // 2, tiles * 2)), blocks, unroll, True)
+        return Blocking(tile, Order.ROWS, ctx.choose("chunk", tiles, (tiles // 2, tiles * 2)), blocks, unroll, True)
 
     by_rows = right_bytes < left_bytes and tiles * images >= ENOUGH_TASKS
     order = Order.BATCH if batch >= ENOUGH_TASKS else Order.ROWS if by_rows else Order.PANELS
-    order = kernel.choose("order", order, [Order.PANELS, *[Order.ROWS] * (tiles > 1), *[Order.BATCH] * (batch > 1)])
+    order = ctx.choose("order", order, [Order.PANELS, *[Order.ROWS] * (tiles > 1), *[Order.BATCH] * (batch > 1)])
     prefetch, chunk = tiles * images > 1, 0
     if order is Order.ROWS:
         # A chunk's rows of the left operand and of the result stay in the cache for all the panels. If the right
@@ -74,27 +74,27 @@ def plan_blocking(kernel: Kernel, product: Product, lanes: int) -> Blocking:
         prefetch = right_bytes * 3 > cache
         most = min(max(cache // 4 // tile_bytes, 16 if prefetch else 1), tiles * images * batch // ENOUGH_TASKS // 2)
         chunks = (even_part(tiles, n) for n in (1, 2, 4, 8, 16, 32, 64))
-        chunk = kernel.choose("chunk", even_part(tiles, max(most, 1)), chunks)
+        chunk = ctx.choose("chunk", even_part(tiles, max(most, 1)), chunks)
     elif order is Order.PANELS:
         pieces = min(tiles, -(-ENOUGH_TASKS // max(panels * batch, 1)))
-        pieces = kernel.choose("pieces", pieces, (n for n in (1, 2, 4) if n <= tiles))
+        pieces = ctx.choose("pieces", pieces, (n for n in (1, 2, 4) if n <= tiles))
         chunk = -(-tiles // pieces) if pieces > 1 else 0
-    return Blocking(tile, order, chunk, blocks, unroll, kernel.choose("prefetch", prefetch, (False, True)))
+    return Blocking(tile, order, chunk, blocks, unroll, ctx.choose("prefetch", prefetch, (False, True)))
 
 
-def choose_tile(kernel: Kernel, rows: int, columns: int, lanes: int, tallest: int) -> Tile:
+def choose_tile(ctx: Context, rows: int, columns: int, lanes: int, tallest: int) -> Tile:
     """A search may also take the next few, or the best of any other width however tall, since caches favour some."""
-    best, *others = register_tiles(rows, columns, lanes, tile_registers(kernel), tallest)
-    if kernel.chooser is None:
+    best, *others = register_tiles(rows, columns, lanes, tile_registers(ctx), tallest)
+    if ctx.chooser is None:
         return best
-    ranked = register_tiles(rows, columns, lanes, tile_registers(kernel), _TALLEST)
+    ranked = register_tiles(rows, columns, lanes, tile_registers(ctx), _TALLEST)
     widths = {tile.columns: tile for tile in reversed(ranked) if tile.columns > lanes}
-    return kernel.choose("tile", best, [*others[:3], *widths.values()])
+    return ctx.choose("tile", best, [*others[:3], *widths.values()])
 
 
-def plan_unrolling(kernel: Kernel) -> int:
+def plan_unrolling(ctx: Context) -> int:
     """How many steps of the sum. The loop's own instructions count most when two threads share a core."""
-    return kernel.choose("unroll", 4, (1, 2, 8))
+    return ctx.choose("unroll", 4, (1, 2, 8))
 
 
 def most_rows(product: Product) -> int:
@@ -108,9 +108,9 @@ def most_rows(product: Product) -> int:
     return min(6 * 4096 // math.gcd(apart * dt.itemsize(product.left.dtype), 4096), _TALLEST)
 
 
-def tile_registers(kernel: Kernel) -> int:
+def tile_registers(ctx: Context) -> int:
     """NEON multiplies by a lane of a register, never from memory, so two more are kept for the left operand."""
-    return kernel.target.vector_registers - 2 * (kernel.target.architecture == "aarch64")
+    return ctx.target.vector_registers - 2 * (ctx.target.architecture == "aarch64")
 
 
 def register_tiles(rows: int, columns: int, lanes: int, registers: int, tallest: int) -> list[Tile]:

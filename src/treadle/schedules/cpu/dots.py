@@ -4,7 +4,7 @@ from treadle.analysis.structure import accumulation
 from treadle.ir.expr import Binary, Cast, Load, static
 from treadle.ir.instructions import Instruction, dot_instruction
 from treadle.ir.stmt import Block
-from treadle.schedules.context import Kernel, stride
+from treadle.schedules.context import Context, stride
 from treadle.schedules.cpu.elementwise import elementwise
 from treadle.schedules.product import Product
 from treadle.schedules.steps.packing import can_pack
@@ -21,13 +21,13 @@ def narrow_factors(block: Block) -> tuple[Load, Load] | None:
     return None
 
 
-def dot_for(kernel: Kernel, handle: BlockRV, product: Product) -> Instruction | None:
+def dot_for(ctx: Context, handle: BlockRV, product: Product) -> Instruction | None:
     """The left operand must have the steps of the innermost sum side by side. Packing puts the right one's so."""
-    factors, last = narrow_factors(kernel.block(handle)), product.reduction[-1]
-    if factors is None or kernel.target.kind != "cpu" or product.left.buffer is product.right.buffer:
+    factors, last = narrow_factors(ctx.block(handle)), product.reduction[-1]
+    if factors is None or ctx.target.kind != "cpu" or product.left.buffer is product.right.buffer:
         return None
-    instruction = dot_instruction(factors[0].dtype, factors[1].dtype, kernel.target.features)
-    if instruction is None or instruction.result != kernel.outputs(handle)[0].dtype:
+    instruction = dot_instruction(factors[0].dtype, factors[1].dtype, ctx.target.features)
+    if instruction is None or instruction.result != ctx.outputs(handle)[0].dtype:
         return None
     is_adjacent = stride(product.left, last.var) == 1 and last.var in product.left.indices[-1].vars
     is_whole = (static(last.extent) or 1) % instruction.depth == 0
@@ -35,14 +35,14 @@ def dot_for(kernel: Kernel, handle: BlockRV, product: Product) -> Instruction | 
     return instruction if is_adjacent and is_whole and can_interleave else None
 
 
-def fill_words(kernel: Kernel, stage: BlockRV, outer: int) -> None:
+def fill_words(ctx: Context, stage: BlockRV, outer: int) -> None:
     """Schedules the stage that makes the left operand. If a pixel has only a few channels, the lanes are pixels."""
-    sch, loops = kernel.sch, kernel.sch.get_loops(stage)[outer:]
-    if len(loops) < 2 or static(kernel.extent(loops[-1])) not in (2, 4):
-        elementwise(kernel, stage, outer)
+    sch, loops = ctx.sch, ctx.sch.get_loops(stage)[outer:]
+    if len(loops) < 2 or static(ctx.extent(loops[-1])) not in (2, 4):
+        elementwise(ctx, stage, outer)
         return
     *rows, pixels, channels = loops
-    task = fused(kernel, rows) if rows and not outer and is_worth_threads(kernel, stage, MEMORY_COST) else None
-    sch.vectorize(sch.split(pixels, [None, kernel.lanes(stage)])[1])
+    task = fused(ctx, rows) if rows and not outer and is_worth_threads(ctx, stage, MEMORY_COST) else None
+    sch.vectorize(sch.split(pixels, [None, ctx.lanes(stage)])[1])
     sch.unroll(channels)
-    run_on_threads(kernel, task)
+    run_on_threads(ctx, task)

@@ -7,7 +7,7 @@ from treadle.arith.division import by_constant
 from treadle.ir.expr import ONE, Call, Load, static
 from treadle.ir.stmt import Axis, Block
 from treadle.ir.visit import expressions_in, subexpressions
-from treadle.schedules.context import Kernel, block_loads, is_injective, size, stride
+from treadle.schedules.context import Context, block_loads, is_injective, size, stride
 from treadle.schedules.steps.tiles import MEMORY_COST, fused, is_worth_threads, run_on_threads
 from treadle.scheduling.trace import BlockRV, LoopRV
 
@@ -17,43 +17,43 @@ WAYS = 8
 """How many lines the first-level cache holds at once, however far apart they are."""
 
 
-def is_elementwise(kernel: Kernel, handle: BlockRV) -> bool:
-    return is_injective(kernel.block(handle))
+def is_elementwise(ctx: Context, handle: BlockRV) -> bool:
+    return is_injective(ctx.block(handle))
 
 
-def elementwise(kernel: Kernel, handle: BlockRV, outer: int = 0) -> None:
+def elementwise(ctx: Context, handle: BlockRV, outer: int = 0) -> None:
     """Runs the innermost stretch of memory in vector lanes, and shares the rest among threads.
 
     With `outer`, that many loops belong to another block, and only those below are scheduled.
     """
-    sch, block, lanes = kernel.sch, kernel.block(handle), kernel.lanes(handle)
+    sch, block, lanes = ctx.sch, ctx.block(handle), ctx.lanes(handle)
     loops = sch.get_loops(handle)[outer:]
-    while loops and kernel.extent(loops[-1]) is ONE:
+    while loops and ctx.extent(loops[-1]) is ONE:
         loops.pop()
     if not loops:
         return
-    threaded = not outer and is_worth_threads(kernel, handle, MEMORY_COST)
-    if along := _transposed_loop(kernel, block, loops):
-        _transpose_in_tiles(kernel, loops, along, threaded)
+    threaded = not outer and is_worth_threads(ctx, handle, MEMORY_COST)
+    if along := _transposed_loop(ctx, block, loops):
+        _transpose_in_tiles(ctx, loops, along, threaded)
         return
-    count = _contiguous_loops(kernel, block, loops)
+    count = _contiguous_loops(ctx, block, loops)
     if period := _period(block, loops[-1]):
         loops[-1:] = sch.split(loops[-1], [None, period])
-    *leading, inner = [*loops[:-count], fused(kernel, loops[-count:])]
-    extent = static(kernel.extent(inner))
+    *leading, inner = [*loops[:-count], fused(ctx, loops[-count:])]
+    extent = static(ctx.extent(inner))
     if extent is not None and extent <= 2 * lanes:
         vector, steps = inner, []
     else:
         is_whole = extent is not None and extent % (2 * lanes) == 0
-        vectors = kernel.choose("vectors", 2 if is_whole or _is_costly(block) else 1, (1, 2, 4))
+        vectors = ctx.choose("vectors", 2 if is_whole or _is_costly(block) else 1, (1, 2, 4))
         *steps, vector = sch.split(inner, [None, vectors * lanes])
-    if threaded and steps and size(kernel.extent(steps[0])) * lanes > _TASK_ELEMENTS:
+    if threaded and steps and size(ctx.extent(steps[0])) * lanes > _TASK_ELEMENTS:
         leading.append(sch.split(steps[0], [None, _TASK_ELEMENTS // lanes // 2])[0])
     elif threaded and not steps and len(leading) > 1:
         leading.pop()  # one short vector is too little for a task
-    task = fused(kernel, leading) if threaded and leading else None
-    (sch.vectorize if size(kernel.extent(vector)) >= 4 else sch.unroll)(vector)
-    run_on_threads(kernel, task)
+    task = fused(ctx, leading) if threaded and leading else None
+    (sch.vectorize if size(ctx.extent(vector)) >= 4 else sch.unroll)(vector)
+    run_on_threads(ctx, task)
 
 
 def _is_costly(block: Block) -> bool:
@@ -69,10 +69,10 @@ def _period(block: Block, loop: LoopRV) -> int | None:
     return period if periods and (period := math.gcd(*periods)) >= WAYS else None
 
 
-def _transposed_loop(kernel: Kernel, block: Block, loops: list[LoopRV]) -> LoopRV | None:
+def _transposed_loop(ctx: Context, block: Block, loops: list[LoopRV]) -> LoopRV | None:
     """The outer loop in which an operand is contiguous, if the innermost takes it to a new cache line every time."""
     axes = {loop: axis for loop in loops for axis in block.axes if axis.value is loop.var}
-    if loops[-1] not in axes or size(kernel.extent(loops[-1])) <= WAYS:
+    if loops[-1] not in axes or size(ctx.extent(loops[-1])) <= WAYS:
         return None
     for load in block_loads(block):
         if abs(stride(load, axes[loops[-1]].var) or 0) >= LINE_ELEMENTS:
@@ -82,18 +82,18 @@ def _transposed_loop(kernel: Kernel, block: Block, loops: list[LoopRV]) -> LoopR
     return None
 
 
-def _transpose_in_tiles(kernel: Kernel, loops: list[LoopRV], along: LoopRV, threaded: bool) -> None:
+def _transpose_in_tiles(ctx: Context, loops: list[LoopRV], along: LoopRV, threaded: bool) -> None:
     """Reads a few cache lines to their ends before it starts on others."""
-    sch, others = kernel.sch, [loop for loop in loops[:-1] if loop is not along]
+    sch, others = ctx.sch, [loop for loop in loops[:-1] if loop is not along]
     line, within = sch.split(along, [None, LINE_ELEMENTS])
     group, lane = sch.split(loops[-1], [None, WAYS])
     sch.reorder(*others, line, group, within, lane)
-    task = fused(kernel, [*others, line]) if threaded else None
+    task = fused(ctx, [*others, line]) if threaded else None
     sch.vectorize(lane)
-    run_on_threads(kernel, task)
+    run_on_threads(ctx, task)
 
 
-def _contiguous_loops(kernel: Kernel, block: Block, loops: list[LoopRV]) -> int:
+def _contiguous_loops(ctx: Context, block: Block, loops: list[LoopRV]) -> int:
     """How many of the innermost loops every access runs through in one stretch, or ignores."""
     store = sole_store(block)
     axes = {axis.value: axis for axis in block.axes}
@@ -109,9 +109,9 @@ def _contiguous_loops(kernel: Kernel, block: Block, loops: list[LoopRV]) -> int:
         steps = [(stride(access, outer.var), stride(access, inner.var)) for access in accesses]
         return outer.extent is ONE or all(a is not None and b is not None and a == b * span for a, b in steps)
 
-    count, span = 1, static(kernel.extent(loops[-1]))
+    count, span = 1, static(ctx.extent(loops[-1]))
     while count < len(loops) and continues(axes.get(loops[-count - 1].var), axes.get(loops[-1].var), span):
         count += 1
-        extent = static(kernel.extent(loops[-count]))
+        extent = static(ctx.extent(loops[-count]))
         span = None if extent is None or span is None else span * extent
     return count

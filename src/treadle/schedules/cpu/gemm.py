@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from treadle.analysis.structure import sole_store
 from treadle.ir.expr import ZERO, Expr, Load, static
 from treadle.ir.visit import same, substitute
-from treadle.schedules.context import Kernel, block_loads, read_at, size, stride, volume
+from treadle.schedules.context import Context, block_loads, read_at, size, stride, volume
 from treadle.schedules.cpu.blocking import Blocking, Order, Tile, plan_blocking, plan_unrolling
 from treadle.schedules.cpu.dots import dot_for, fill_words
 from treadle.schedules.cpu.elementwise import elementwise
@@ -23,39 +23,39 @@ from treadle.schedules.steps.tiles import epilogue_of, fused, is_worth_threads, 
 from treadle.scheduling.trace import BlockRV, LoopRV
 
 
-def is_matmul(kernel: Kernel, handle: BlockRV) -> bool:
+def is_matmul(ctx: Context, handle: BlockRV) -> bool:
     """A vector by the rows of a matrix that changes is left to be dot products: packing would cost as much again."""
-    product = as_product(kernel.block(handle))
+    product = as_product(ctx.block(handle))
     if product is None:
         return False
     along_rows = stride(product.right, product.reduction[-1].var) == 1
-    return product.rows > 1 or not along_rows or kernel.is_constant(product.right.buffer)
+    return product.rows > 1 or not along_rows or ctx.is_constant(product.right.buffer)
 
 
-def matmul(kernel: Kernel, handle: BlockRV) -> None:
-    sch = kernel.sch
-    dot = dot_for(kernel, handle, _product(kernel, handle))
+def matmul(ctx: Context, handle: BlockRV) -> None:
+    sch = ctx.sch
+    dot = dot_for(ctx, handle, _product(ctx, handle))
     depth = dot.depth if dot else 1
-    staged = stage_left(kernel, handle, depth)
-    epilogue = epilogue_of(kernel, handle)
-    _flatten_rows(kernel, handle, epilogue)
-    product = _product(kernel, handle)
-    plan = plan_blocking(kernel, product, kernel.lanes(handle))
+    staged = stage_left(ctx, handle, depth)
+    epilogue = epilogue_of(ctx, handle)
+    _flatten_rows(ctx, handle, epilogue)
+    product = _product(ctx, handle)
+    plan = plan_blocking(ctx, product, ctx.lanes(handle))
     if dot and dot.name == "vpmaddwd":  # LLVM would add up the unrolled steps first, in registers that are not there
         plan = replace(plan, unroll=1)
-    threaded, constant = is_worth_threads(kernel, handle), kernel.is_constant(product.right.buffer)
-    packer = _pack_right(kernel, handle, product, plan, constant, depth)
+    threaded, constant = is_worth_threads(ctx, handle), ctx.is_constant(product.right.buffer)
+    packer = _pack_right(ctx, handle, product, plan, constant, depth)
 
-    nest = _tile(kernel, handle, product, plan, depth=depth)
+    nest = _tile(ctx, handle, product, plan, depth=depth)
     sch.reverse_compute_at(epilogue, nest.home)
-    same_panel = size(*map(kernel.extent, nest.rows)) if plan.order is Order.PANELS and not nest.blocks else 1
+    same_panel = size(*map(ctx.extent, nest.rows)) if plan.order is Order.PANELS and not nest.blocks else 1
     # A thread stages for itself what only its task reads, and so finds that in its own cache.
     stages_left = staged is not None and plan.order is not Order.PANELS
-    owns_panel = plan.order is Order.PANELS and size(*map(kernel.extent, nest.rows)) == 1
+    owns_panel = plan.order is Order.PANELS and size(*map(ctx.extent, nest.rows)) == 1
     packs_right = not constant and (plan.order is Order.BATCH or owns_panel)
     shared = len(nest.batch + nest.rows) if stages_left and plan.order is Order.ROWS else len(nest.outer)
     count = len(nest.batch) if plan.order is Order.BATCH else shared
-    task = fused(kernel, nest.outer[:count])
+    task = fused(ctx, nest.outer[:count])
     around = [task, *nest.outer[count:]]
     if staged is not None and stages_left:
         sch.compute_at(staged, task)
@@ -64,45 +64,45 @@ def matmul(kernel: Kernel, handle: BlockRV) -> None:
     init = sch.decompose_reduction(handle, (nest.blocks + nest.summed)[0])
 
     if staged is not None:
-        (fill_words if dot else elementwise)(kernel, staged, int(stages_left))
+        (fill_words if dot else elementwise)(ctx, staged, int(stages_left))
     if packer is not None:
-        fill_panels(kernel, packer, product.right, product.column.var, plan.tile.columns, int(packs_right), depth)
+        fill_panels(ctx, packer, product.right, product.column.var, plan.tile.columns, int(packs_right), depth)
     tile_loops = 1 + (product.row is not None)
-    unroll_tile(kernel, init, tile_loops)
-    unroll_tile(kernel, epilogue, 1 if nest.blocks else len(sch.get_loops(epilogue)) - len(around + nest.sweep))
+    unroll_tile(ctx, init, tile_loops)
+    unroll_tile(ctx, epilogue, 1 if nest.blocks else len(sch.get_loops(epilogue)) - len(around + nest.sweep))
     if dot:
         handle = sch.blockize(sch.get_loops(handle)[-1])
         sch.tensorize(handle, dot.name)
-    unroll_tile(kernel, handle, nest.unrolled + tile_loops)
+    unroll_tile(ctx, handle, nest.unrolled + tile_loops)
     if threaded:
-        run_on_threads(kernel, task)
+        run_on_threads(ctx, task)
     if packer is not None and constant and plan.prefetch:
-        index = kernel.read_index(handle, kernel.outputs(packer)[0])
+        index = ctx.read_index(handle, ctx.outputs(packer)[0])
         sch.prefetch(handle, index, (around + nest.blocks)[-1], at=nest.summed[-1], offset=same_panel)
 
 
-def multiply_below(kernel: Kernel, handle: BlockRV, outer: int, tile: Tile, epilogue: BlockRV | None = None) -> None:
+def multiply_below(ctx: Context, handle: BlockRV, outer: int, tile: Tile, epilogue: BlockRV | None = None) -> None:
     """Schedules the part of a product that is below `outer` loops of another block. It has a loop for each axis.
 
     The `epilogue`, or else a new copy, takes each tile out of the registers.
     """
-    sch, product = kernel.sch, _product(kernel, handle)
-    plan = Blocking(tile, Order.PANELS, 0, 1, plan_unrolling(kernel), prefetch=True)
+    sch, product = ctx.sch, _product(ctx, handle)
+    plan = Blocking(tile, Order.PANELS, 0, 1, plan_unrolling(ctx), prefetch=True)
     packer = None
-    if product.right.buffer in kernel.constants and can_pack(product.right, product.column.var):
+    if product.right.buffer in ctx.constants and can_pack(product.right, product.column.var):
         inside = (*product.batch, *product.reduction)
-        packer = pack(kernel, handle, product.right, product.column.var, tile.columns, inside)
-    nest = _tile(kernel, handle, product, plan, outer)
+        packer = pack(ctx, handle, product.right, product.column.var, tile.columns, inside)
+    nest = _tile(ctx, handle, product, plan, outer)
     result = epilogue or sch.cache_write(handle, 0, "local")
     sch.reverse_compute_at(result, nest.home)
     init = sch.decompose_reduction(handle, nest.summed[0])
     tile_loops = 1 + (product.row is not None)
-    unroll_tile(kernel, init, tile_loops)
-    unroll_tile(kernel, result, len(sch.get_loops(result)) - outer - len(nest.outer + nest.sweep))
-    unroll_tile(kernel, handle, nest.unrolled + tile_loops)
+    unroll_tile(ctx, init, tile_loops)
+    unroll_tile(ctx, result, len(sch.get_loops(result)) - outer - len(nest.outer + nest.sweep))
+    unroll_tile(ctx, handle, nest.unrolled + tile_loops)
     if packer is not None:
-        fill_panels(kernel, packer, product.right, product.column.var, tile.columns)
-        index = kernel.read_index(handle, kernel.outputs(packer)[0])
+        fill_panels(ctx, packer, product.right, product.column.var, tile.columns)
+        index = ctx.read_index(handle, ctx.outputs(packer)[0])
         sch.prefetch(handle, index, nest.batch[-1], at=nest.summed[-1], offset=1)
 
 
@@ -127,10 +127,10 @@ class _Nest:
         return self.outer[-1] if self.blocks else (self.outer + self.sweep)[-1]
 
 
-def _tile(kernel: Kernel, handle: BlockRV, product: Product, plan: Blocking, above: int = 0, depth: int = 1) -> _Nest:
+def _tile(ctx: Context, handle: BlockRV, product: Product, plan: Blocking, above: int = 0, depth: int = 1) -> _Nest:
     """With a `depth`, a loop over that many steps of the sum goes inside the tile."""
-    sch = kernel.sch
-    loop_of = dict(zip(kernel.block(handle).axes, sch.get_loops(handle)[above:]))
+    sch = ctx.sch
+    loop_of = dict(zip(ctx.block(handle).axes, sch.get_loops(handle)[above:]))
     batch, images, summed = ([loop_of[a] for a in axes] for axes in (product.batch, product.images, product.reduction))
     across = loop_of[product.column]
     *groups, across = sch.split(across, [None, product.group]) if product.group else [across]
@@ -146,74 +146,74 @@ def _tile(kernel: Kernel, handle: BlockRV, product: Product, plan: Blocking, abo
         rows, sweep = images + chunks, tiles
     outer = [*batch, *groups, panel, *rows] if plan.order is Order.PANELS else [*batch, *rows, *groups, panel]
     summed[-1], *word = sch.split(summed[-1], [None, depth]) if depth > 1 else summed[-1:]
-    blocks = _split_into_blocks(kernel, summed, plan.blocks)
-    unrolled = _split_off_steps(kernel, summed, plan.unroll)
+    blocks = _split_into_blocks(ctx, summed, plan.blocks)
+    unrolled = _split_off_steps(ctx, summed, plan.unroll)
     sch.reorder(*outer, *blocks, *sweep, *summed, *unrolled, *tile_rows, tile_columns, *word)
     return _Nest(outer, batch, rows, blocks, sweep, summed, len(unrolled))
 
 
-def _split_into_blocks(kernel: Kernel, summed: list[LoopRV], count: int) -> list[LoopRV]:
+def _split_into_blocks(ctx: Context, summed: list[LoopRV], count: int) -> list[LoopRV]:
     """Takes a loop over about `count` equal blocks off the outermost reduce loop, which stays in `summed`."""
-    position, extent = next(((n, e) for n, loop in enumerate(summed) if (e := size(kernel.extent(loop))) > 1), (0, 1))
+    position, extent = next(((n, e) for n, loop in enumerate(summed) if (e := size(ctx.extent(loop))) > 1), (0, 1))
     count = next((n for n in range(min(count, extent), 2 * count + 1) if extent % n == 0), count)
     if count == 1:
         return []
-    blocks, summed[position] = kernel.sch.split(summed[position], [None, -(-extent // count)])
+    blocks, summed[position] = ctx.sch.split(summed[position], [None, -(-extent // count)])
     return [blocks]
 
 
-def _split_off_steps(kernel: Kernel, summed: list[LoopRV], most: int) -> list[LoopRV]:
+def _split_off_steps(ctx: Context, summed: list[LoopRV], most: int) -> list[LoopRV]:
     """Takes a loop to unroll off the innermost reduce loop."""
-    extent = static(kernel.extent(summed[-1]))
+    extent = static(ctx.extent(summed[-1]))
     if extent is not None and extent <= 3 and len(summed) > 1:
         return [summed.pop()]
     steps = most if extent is None else math.gcd(extent or 1, most)
     if steps == 1:
         return []
-    summed[-1], inner = kernel.sch.split(summed[-1], [None, steps])
+    summed[-1], inner = ctx.sch.split(summed[-1], [None, steps])
     return [inner]
 
 
-def _product(kernel: Kernel, handle: BlockRV) -> Product:
-    product = as_product(kernel.block(handle))
+def _product(ctx: Context, handle: BlockRV) -> Product:
+    product = as_product(ctx.block(handle))
     assert product is not None
     return product
 
 
 def _pack_right(
-    kernel: Kernel, handle: BlockRV, product: Product, plan: Blocking, constant: bool, depth: int
+    ctx: Context, handle: BlockRV, product: Product, plan: Blocking, constant: bool, depth: int
 ) -> BlockRV | None:
     """A copy costs a pass over the operand, so one made in every call must be read often, or be needed."""
     column = product.column.var
     pays = constant or depth > 1 or product.rows > plan.tile.rows or stride(product.right, column) != 1
     if pays and can_pack(product.right, column):
-        return pack(kernel, handle, product.right, column, plan.tile.columns, product.reduction, product.group, depth)
+        return pack(ctx, handle, product.right, column, plan.tile.columns, product.reduction, product.group, depth)
     return None
 
 
-def stage_left(kernel: Kernel, handle: BlockRV, depth: int = 1) -> BlockRV | None:
+def stage_left(ctx: Context, handle: BlockRV, depth: int = 1) -> BlockRV | None:
     """The left operand is read `depth` elements at a time: with 1, any layout will do. Returns a stage to be kept."""
-    product = _product(kernel, handle)
-    producer = kernel.producer(product.left.buffer, handle)
+    product = _product(ctx, handle)
+    producer = ctx.producer(product.left.buffer, handle)
     if producer is None or product.left.buffer is product.right.buffer:
         return None
-    kernel.take(producer)
-    stage = kernel.block(producer)
+    ctx.take(producer)
+    stage = ctx.block(producer)
     if depth > 1:
         return producer
     if is_free(stage):
         source = substitute(block_loads(stage)[0], {a.var: i for a, i in zip(stage.axes, product.left.indices)})
         if isinstance(source, Load) and all(stride(source, axis.var) is not None for axis in product.reduction):
-            kernel.sch.compute_inline(producer)
+            ctx.sch.compute_inline(producer)
             return None
-    elif volume(stage.axes[-1:]) < kernel.lanes(producer) // 2:
-        _keep_source_order(kernel, producer)
+    elif volume(stage.axes[-1:]) < ctx.lanes(producer) // 2:
+        _keep_source_order(ctx, producer)
     return producer
 
 
-def _keep_source_order(kernel: Kernel, stage: BlockRV) -> None:
+def _keep_source_order(ctx: Context, stage: BlockRV) -> None:
     """Lays out a stage whose last axis is too short for a vector, such as an image's colours, as its source is."""
-    block = kernel.block(stage)
+    block = ctx.block(stage)
     strides = [stride(load, axis.var) for load in block_loads(block)[:1] for axis in block.axes]
     if 1 in strides[:-1]:
         last = strides.index(1)
@@ -221,13 +221,13 @@ def _keep_source_order(kernel: Kernel, stage: BlockRV) -> None:
         def reordered(*old: Expr) -> list[Expr]:
             return [*old[:last], *old[last + 1 :], old[last]]
 
-        kernel.sch.transform_layout(stage, ("write", 0), reordered)
-        kernel.sch.transform_block_layout(stage, reordered)
+        ctx.sch.transform_layout(stage, ("write", 0), reordered)
+        ctx.sch.transform_block_layout(stage, reordered)
 
 
-def _flatten_rows(kernel: Kernel, handle: BlockRV, epilogue: BlockRV) -> None:
+def _flatten_rows(ctx: Context, handle: BlockRV, epilogue: BlockRV) -> None:
     """Numbers an image's pixels as one axis, so that a tile may run over the end of a row of them."""
-    block, reader, product = kernel.block(handle), kernel.block(epilogue), _product(kernel, handle)
+    block, reader, product = ctx.block(handle), ctx.block(epilogue), _product(ctx, handle)
     store = sole_store(block)
     assert store is not None
     start = end = len(store.indices) - 1
@@ -244,6 +244,6 @@ def _flatten_rows(kernel: Kernel, handle: BlockRV, epilogue: BlockRV) -> None:
         pixel = sum((old[start + n] * math.prod(sizes[n + 1 :]) for n in range(len(sizes)) if sizes[n] > 1), ZERO)
         return [*old[:start], pixel, *old[end:]]
 
-    kernel.sch.transform_layout(handle, ("write", 0), flat)
-    kernel.sch.transform_block_layout(handle, flat)
-    kernel.sch.transform_block_layout(epilogue, lambda *old: flat(*read_at(reader, read, old)))
+    ctx.sch.transform_layout(handle, ("write", 0), flat)
+    ctx.sch.transform_block_layout(handle, flat)
+    ctx.sch.transform_block_layout(epilogue, lambda *old: flat(*read_at(reader, read, old)))

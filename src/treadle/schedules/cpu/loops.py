@@ -5,7 +5,7 @@ from treadle.analysis.structure import loads_in
 from treadle.ir.expr import Load, static
 from treadle.ir.stmt import AxisKind, Block, Body, For, Store, While
 from treadle.ir.visit import bodies, expressions_in, walk
-from treadle.schedules.context import Kernel, size, stride
+from treadle.schedules.context import Context, size, stride
 from treadle.schedules.steps.tiles import fused, is_worth_threads, run_on_threads
 from treadle.scheduling.trace import BlockRV
 
@@ -13,23 +13,23 @@ _STEP_COST = 32
 """A scalar statement takes about as long as this many multiply-adds in a register tile."""
 
 
-def has_rows_of_loops(kernel: Kernel, handle: BlockRV) -> bool:
-    block = kernel.block(handle)
+def has_rows_of_loops(ctx: Context, handle: BlockRV) -> bool:
+    block = ctx.block(handle)
     is_spatial = all(axis.kind is AxisKind.SPATIAL for axis in block.axes)
     return bool(block.axes) and is_spatial and any(isinstance(stmt, For | While) for stmt in walk(block.body))
 
 
-def rows_of_loops(kernel: Kernel, handle: BlockRV) -> None:
+def rows_of_loops(ctx: Context, handle: BlockRV) -> None:
     """Shares the rows among threads. Rows that lie side by side in memory also run in vector lanes."""
-    sch, block, lanes = kernel.sch, kernel.block(handle), kernel.lanes(handle)
-    threaded = is_worth_threads(kernel, handle, _STEP_COST * _steps(block.body))
+    sch, block, lanes = ctx.sch, ctx.block(handle), ctx.lanes(handle)
+    threaded = is_worth_threads(ctx, handle, _STEP_COST * _steps(block.body))
     loops, lane = list(sch.get_loops(handle)), None
     if size(block.axes[-1].extent) >= 4 and _is_side_by_side(block):
         loops[-1], lane = sch.split(loops[-1], [None, min(2 * lanes, static(block.axes[-1].extent) or 2 * lanes)])
-    task = fused(kernel, loops) if threaded else None
+    task = fused(ctx, loops) if threaded else None
     if lane is not None:
         sch.vectorize(lane)
-    run_on_threads(kernel, task)
+    run_on_threads(ctx, task)
 
 
 def _steps(body: Body) -> int:

@@ -9,7 +9,7 @@ from functools import partial
 from treadle.analysis.structure import accumulation
 from treadle.ir.expr import ONE, static
 from treadle.ir.stmt import AxisKind, Block
-from treadle.schedules.context import Kernel, block_loads, is_injective, size, volume
+from treadle.schedules.context import Context, block_loads, is_injective, size, volume
 from treadle.schedules.cpu.elementwise import elementwise
 from treadle.schedules.steps.tiles import fused, is_worth_threads, run_on_threads
 from treadle.scheduling.trace import BlockRV, LoopRV
@@ -19,62 +19,62 @@ _MOST_ACCUMULATORS = 4
 Mark = tuple[Callable[[LoopRV], None], LoopRV]
 
 
-def row_stages(kernel: Kernel, last: BlockRV) -> list[BlockRV]:
+def row_stages(ctx: Context, last: BlockRV) -> list[BlockRV]:
     """A block, and before it the pending ones whose results only it and the others among them read."""
     stages = [last]
-    for handle in reversed(kernel.pending):
-        readers, group = kernel.readers(handle), [kernel.block(stage) for stage in stages]
+    for handle in reversed(ctx.pending):
+        readers, group = ctx.readers(handle), [ctx.block(stage) for stage in stages]
         if handle is not last and readers and all(reader in group for reader in readers):
             stages.insert(0, handle)
     return stages
 
 
-def shares_rows(kernel: Kernel, handle: BlockRV) -> bool:
-    return any(kernel.block(stage).init for stage in row_stages(kernel, handle))
+def shares_rows(ctx: Context, handle: BlockRV) -> bool:
+    return any(ctx.block(stage).init for stage in row_stages(ctx, handle))
 
 
-def rows(kernel: Kernel, last: BlockRV) -> None:
-    for mark, loop in gather_rows(kernel, last):
+def rows(ctx: Context, last: BlockRV) -> None:
+    for mark, loop in gather_rows(ctx, last):
         mark(loop)
 
 
-def gather_rows(kernel: Kernel, last: BlockRV, outer: int = 0) -> list[Mark]:
+def gather_rows(ctx: Context, last: BlockRV, outer: int = 0) -> list[Mark]:
     """All of the schedule but for some marks on loops, which it returns. `outer` loops belong to another block."""
-    sch, stages = kernel.sch, row_stages(kernel, last)
-    rank = _row_rank(kernel, stages)
-    if rank and kernel.block(last).init:  # a row's partial results then stay inside the loop over rows
+    sch, stages = ctx.sch, row_stages(ctx, last)
+    rank = _row_rank(ctx, stages)
+    if rank and ctx.block(last).init:  # a row's partial results then stay inside the loop over rows
         stages.append(last := sch.cache_write(last, 0, "local"))
     for stage in reversed(stages[:-1]):  # what rows share is computed once, beforehand
-        if not rank or not is_row_wise(kernel, stage, stages, rank):
+        if not rank or not is_row_wise(ctx, stage, stages, rank):
             stages.remove(stage)
-    threaded = not outer and any(is_worth_threads(kernel, stage, cost=16) for stage in stages)
-    row = fused(kernel, sch.get_loops(last)[outer : outer + rank]) if rank else None
+    threaded = not outer and any(is_worth_threads(ctx, stage, cost=16) for stage in stages)
+    row = fused(ctx, sch.get_loops(last)[outer : outer + rank]) if rank else None
     for stage in reversed(stages[:-1]):
-        kernel.take(stage)
+        ctx.take(stage)
         assert row is not None
         sch.compute_at(stage, row)
-    formulas = [stage for stage in stages if is_injective(kernel.block(stage))]
-    marks = [mark for stage in stages if kernel.block(stage).init for mark in _reduce_in_lanes(kernel, stage)]
+    formulas = [stage for stage in stages if is_injective(ctx.block(stage))]
+    marks = [mark for stage in stages if ctx.block(stage).init for mark in _reduce_in_lanes(ctx, stage)]
     for stage in formulas:
-        elementwise(kernel, stage, outer + (row is not None))
-    return [*marks, (partial(run_on_threads, kernel), row)] if threaded and row else marks
+        elementwise(ctx, stage, outer + (row is not None))
+    return [*marks, (partial(run_on_threads, ctx), row)] if threaded and row else marks
 
 
-def _row_rank(kernel: Kernel, stages: list[BlockRV]) -> int:
+def _row_rank(ctx: Context, stages: list[BlockRV]) -> int:
     """How many leading axes of the last stage pick out a row, from which all of that row's reductions follow."""
-    blocks = [kernel.block(stage) for stage in stages]
+    blocks = [ctx.block(stage) for stage in stages]
     rank = min(_leading_spatial_axes(block) for block in blocks if block.init or block is blocks[-1])
-    reduced = _reduced(kernel, stages[:-1])
-    while rank and not all(is_row_wise(kernel, stage, stages, rank) for stage in reduced):
+    reduced = _reduced(ctx, stages[:-1])
+    while rank and not all(is_row_wise(ctx, stage, stages, rank) for stage in reduced):
         rank -= 1
     return rank if volume(blocks[-1].axes[:rank]) > 1 else 0
 
 
-def _reduced(kernel: Kernel, stages: list[BlockRV]) -> list[BlockRV]:
+def _reduced(ctx: Context, stages: list[BlockRV]) -> list[BlockRV]:
     """The reductions, and the stages that depend on one."""
     found: list[BlockRV] = []
     for stage in stages:
-        if kernel.block(stage).init or any(kernel.block(stage) in kernel.readers(each) for each in found):
+        if ctx.block(stage).init or any(ctx.block(stage) in ctx.readers(each) for each in found):
             found.append(stage)
     return found
 
@@ -83,10 +83,10 @@ def _leading_spatial_axes(block: Block) -> int:
     return next((n for n, axis in enumerate(block.axes) if axis.kind is not AxisKind.SPATIAL), len(block.axes))
 
 
-def is_row_wise(kernel: Kernel, stage: BlockRV, stages: list[BlockRV], rank: int) -> bool:
+def is_row_wise(ctx: Context, stage: BlockRV, stages: list[BlockRV], rank: int) -> bool:
     """Whether each reader's first `rank` axes pick out the same row of the stage's result."""
-    outputs, group = kernel.outputs(stage), [kernel.block(each) for each in stages]
-    for reader in kernel.readers(stage):
+    outputs, group = ctx.outputs(stage), [ctx.block(each) for each in stages]
+    for reader in ctx.readers(stage):
         if reader is None or reader not in group or len(reader.axes) < rank:
             return False
         for load in (load for load in block_loads(reader) if load.buffer in outputs):
@@ -96,20 +96,20 @@ def is_row_wise(kernel: Kernel, stage: BlockRV, stages: list[BlockRV], rank: int
     return True
 
 
-def _reduce_in_lanes(kernel: Kernel, handle: BlockRV) -> list[Mark]:
+def _reduce_in_lanes(ctx: Context, handle: BlockRV) -> list[Mark]:
     """Gives each lane of a few vectors its own partial result. Returns loops to mark once nothing moves any more."""
-    sch, block, lanes = kernel.sch, kernel.block(handle), kernel.lanes(handle)
+    sch, block, lanes = ctx.sch, ctx.block(handle), ctx.lanes(handle)
     summed = {var for axis in block.axes_of(AxisKind.REDUCE) for var in axis.value.vars}
     inner = [loop for loop in sch.get_loops(handle) if loop.var in summed]
     if not inner:
         return []
-    length = size(kernel.extent(inner[-1]))
+    length = size(ctx.extent(inner[-1]))
     if length < 2 * lanes or not accumulation(block):
         sch.decompose_reduction(handle, inner[0])
         return []
-    known = static(kernel.extent(inner[-1])) is not None
+    known = static(ctx.extent(inner[-1])) is not None
     vectors = next((n for n in (_MOST_ACCUMULATORS, 2) if length >= 4 * lanes * n), 1) if known else 2
-    vectors = kernel.choose("accumulators", vectors, (n for n in (1, 2, 4) if length >= 2 * lanes * n))
+    vectors = ctx.choose("accumulators", vectors, (n for n in (1, 2, 4) if length >= 2 * lanes * n))
     _, lane = sch.split(inner[-1], [None, vectors * lanes])
     lanewise = sch.rfactor(lane, factor_axis=-1)
     *around, partial_lane = sch.get_loops(lanewise)

@@ -8,7 +8,7 @@ from treadle.analysis.structure import accumulation, contraction, loads_in
 from treadle.arith.analyzer import Analyzer
 from treadle.ir.expr import Load, static
 from treadle.ir.stmt import Axis, AxisKind, Block
-from treadle.schedules.context import Kernel, block_loads, moving_axes, size, stride, volume
+from treadle.schedules.context import Context, block_loads, moving_axes, size, stride, volume
 from treadle.schedules.cpu.blocking import even_part
 from treadle.schedules.steps.inlining import inline_rearrangement
 from treadle.schedules.steps.packing import can_pack, fill_panels, pack
@@ -20,31 +20,31 @@ _MOST_SUMS = 8
 """Enough independent sums to keep the multiply-add units busy."""
 
 
-def is_window(kernel: Kernel, handle: BlockRV) -> bool:
-    block = kernel.block(handle)
+def is_window(ctx: Context, handle: BlockRV) -> bool:
+    block = ctx.block(handle)
     spatial, summed = moving_axes(block, AxisKind.SPATIAL), moving_axes(block, AxisKind.REDUCE)
     loads = block_loads(block)
     if not (block.init and spatial and loads and accumulation(block)):
         return False
     data = max(loads, key=lambda load: len(load.vars))
-    if summed and stride(data, summed[-1].var) == 1 and size(summed[-1].extent) >= kernel.lanes(handle):
+    if summed and stride(data, summed[-1].var) == 1 and size(summed[-1].extent) >= ctx.lanes(handle):
         return False  # long rows, which are better summed along their length
     return stride(data, spatial[-1].var) == 1 or volume(summed) <= 64
 
 
-def window(kernel: Kernel, handle: BlockRV) -> None:
-    sch = kernel.sch
-    weights = _inline_padding(kernel, handle)
-    epilogue = epilogue_of(kernel, handle)
-    block, threaded = kernel.block(handle), is_worth_threads(kernel, handle, cost=4)
+def window(ctx: Context, handle: BlockRV) -> None:
+    sch = ctx.sch
+    weights = _inline_padding(ctx, handle)
+    epilogue = epilogue_of(ctx, handle)
+    block, threaded = ctx.block(handle), is_worth_threads(ctx, handle, cost=4)
     across = moving_axes(block, AxisKind.SPATIAL)[-1]
     tap = (moving_axes(block, AxisKind.REDUCE) or block.axes_of(AxisKind.REDUCE))[-1]
     along = _sliding_axis(block, tap, across)
-    pixels, width = _tile(kernel, handle, across, along)
+    pixels, width = _tile(ctx, handle, across, along)
     packer = None
-    pays = weights is not None and (kernel.is_constant(weights.buffer) or stride(weights, across.var) != 1)
+    pays = weights is not None and (ctx.is_constant(weights.buffer) or stride(weights, across.var) != 1)
     if weights is not None and pays and can_pack(weights, across.var):
-        packer = pack(kernel, handle, weights, across.var, width, block.axes_of(AxisKind.REDUCE))
+        packer = pack(ctx, handle, weights, across.var, width, block.axes_of(AxisKind.REDUCE))
 
     loop_of = dict(zip(block.axes, sch.get_loops(handle)))
     outer = [loop_of[axis] for axis in block.axes_of(AxisKind.SPATIAL) if axis not in (across, along)]
@@ -56,20 +56,20 @@ def window(kernel: Kernel, handle: BlockRV) -> None:
     if along is not None:
         stretch, pixel = sch.split(loop_of[along], [None, pixels])
         tiles, tile = [stretch, vectors], [pixel, *tile] if short else [loop_of[tap], pixel, lane]
-    if along is None or size(*map(kernel.extent, outer)) == 1:
+    if along is None or size(*map(ctx.extent, outer)) == 1:
         outer.append(tiles.pop(0))
     sch.reorder(*outer, *tiles, *summed, *tile)
     sch.reverse_compute_at(epilogue, (outer + tiles)[-1])
-    task = fused(kernel, outer)
+    task = fused(ctx, outer)
     init = sch.decompose_reduction(handle, (summed + tile)[0])
 
     if packer is not None and weights is not None:
-        fill_panels(kernel, packer, weights, across.var, width)
+        fill_panels(ctx, packer, weights, across.var, width)
     for each in (init, epilogue):
-        unroll_tile(kernel, each, len(sch.get_loops(each)) - len([task, *tiles]))
-    unroll_tile(kernel, handle, len(tile) - (not short))
+        unroll_tile(ctx, each, len(sch.get_loops(each)) - len([task, *tiles]))
+    unroll_tile(ctx, handle, len(tile) - (not short))
     if threaded:
-        run_on_threads(kernel, task)
+        run_on_threads(ctx, task)
 
 
 def _sliding_axis(block: Block, tap: Axis, across: Axis) -> Axis | None:
@@ -79,19 +79,19 @@ def _sliding_axis(block: Block, tap: Axis, across: Axis) -> Axis | None:
     return next((axis for axis in others if any(axis.var in index.vars for index in indices)), None)
 
 
-def _tile(kernel: Kernel, handle: BlockRV, across: Axis, along: Axis | None) -> tuple[int, int]:
+def _tile(ctx: Context, handle: BlockRV, across: Axis, along: Axis | None) -> tuple[int, int]:
     """How many pixels, and how many lanes of each. Their sums take half the registers, and their operands the rest.
 
     Windows that move by more than a pixel share little, and gain more from reading memory in order.
     """
-    lanes, sums = kernel.lanes(handle), kernel.target.vector_registers // 2
-    indices = [index for load in block_loads(kernel.block(handle)) for index in load.indices]
+    lanes, sums = ctx.lanes(handle), ctx.target.vector_registers // 2
+    indices = [index for load in block_loads(ctx.block(handle)) for index in load.indices]
     strided = along is not None and any(Analyzer().linear(index).terms.get(along.var, 0) > 1 for index in indices)
     vectors = even_part(-(-size(across.extent) // lanes), _MOST_SUMS if along is None else 4 if strided else 2)
-    vectors = kernel.choose("vectors", vectors, (n for n in (1, 2, 3, 4) if n * lanes <= size(across.extent)))
+    vectors = ctx.choose("vectors", vectors, (n for n in (1, 2, 3, 4) if n * lanes <= size(across.extent)))
     length = size(along.extent) if along else 1
     pixels = even_part(length, min(max(sums // vectors, 1), _MOST_SUMS))
-    pixels = kernel.choose("pixels", pixels, (even_part(length, n) for n in range(1, sums * 3 // 2 // vectors + 1)))
+    pixels = ctx.choose("pixels", pixels, (even_part(length, n) for n in range(1, sums * 3 // 2 // vectors + 1)))
     return pixels, min(vectors * lanes, static(across.extent) or vectors * lanes)
 
 
@@ -101,12 +101,12 @@ def _transposes(stage: Block) -> bool:
     return any(abs(stride(load, axis.var) or 0) > 4 for load in block_loads(stage) for axis in last)
 
 
-def _inline_padding(kernel: Kernel, handle: BlockRV) -> Load | None:
+def _inline_padding(ctx: Context, handle: BlockRV) -> Load | None:
     """Returns the weights, if there are any."""
-    found = contraction(kernel.block(handle))
+    found = contraction(ctx.block(handle))
     weights = next(iter(loads_in(found.right)), None) if found else None
-    for load in block_loads(kernel.block(handle)):
-        producer = kernel.producer(load.buffer, handle) if load is not weights else None
-        if producer and not _transposes(kernel.block(producer)):
-            inline_rearrangement(kernel, producer)
+    for load in block_loads(ctx.block(handle)):
+        producer = ctx.producer(load.buffer, handle) if load is not weights else None
+        if producer and not _transposes(ctx.block(producer)):
+            inline_rearrangement(ctx, producer)
     return weights

@@ -16,7 +16,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, Binary, Const, Expr, Select, Var
 from treadle.ir.stmt import Block
 from treadle.ir.visit import subexpressions, substitute
-from treadle.schedules.context import Kernel, block_loads, size, volume
+from treadle.schedules.context import Context, block_loads, size, volume
 from treadle.schedules.cpu.blocking import ENOUGH_TASKS, Tile, choose_tile, even_part, most_rows
 from treadle.schedules.cpu.gemm import multiply_below
 from treadle.schedules.product import Product, as_product
@@ -34,111 +34,111 @@ def _choices(block: Block) -> list[Expr]:
     return list(dict.fromkeys(x.a for x in tests if isinstance(x, Binary) and x.op == "==" and x.pure))
 
 
-def _transforms_after(kernel: Kernel, handle: BlockRV) -> list[BlockRV]:
+def _transforms_after(ctx: Context, handle: BlockRV) -> list[BlockRV]:
     """The chain of stages that take sums of a block's results."""
-    if (reader := kernel.consumer(handle)) is None:
+    if (reader := ctx.consumer(handle)) is None:
         return []
-    loads = [load for load in block_loads(kernel.block(reader)) if load.buffer in kernel.outputs(handle)]
+    loads = [load for load in block_loads(ctx.block(reader)) if load.buffer in ctx.outputs(handle)]
     if len(loads) < 2 or len({load.indices[-2:] for load in loads}) > 1 or len(loads[0].indices) < 3:
         return []
-    return [reader, *_transforms_after(kernel, reader)]
+    return [reader, *_transforms_after(ctx, reader)]
 
 
-def _transforms_before(kernel: Kernel, handle: BlockRV) -> list[BlockRV]:
+def _transforms_before(ctx: Context, handle: BlockRV) -> list[BlockRV]:
     """Likewise the stages that make a block's operand, the nearest first."""
-    producers = (kernel.producer(load.buffer, handle) for load in block_loads(kernel.block(handle)))
-    stage = next((each for each in producers if each is not None and _choices(kernel.block(each))), None)
-    return [] if stage is None else [stage, *_transforms_before(kernel, stage)]
+    producers = (ctx.producer(load.buffer, handle) for load in block_loads(ctx.block(handle)))
+    stage = next((each for each in producers if each is not None and _choices(ctx.block(each))), None)
+    return [] if stage is None else [stage, *_transforms_before(ctx, stage)]
 
 
-def is_bilinear(kernel: Kernel, handle: BlockRV) -> bool:
-    product = as_product(kernel.block(handle))
+def is_bilinear(ctx: Context, handle: BlockRV) -> bool:
+    product = as_product(ctx.block(handle))
     if product is None or not product.batch or len(product.reduction) != 1 or product.group:
         return False
-    is_plain = len(product.batch) + 2 == len(product.left.indices) == len(kernel.block(handle).axes) - 1
-    return is_plain and bool(_transforms_before(kernel, handle) and _transforms_after(kernel, handle))
+    is_plain = len(product.batch) + 2 == len(product.left.indices) == len(ctx.block(handle).axes) - 1
+    return is_plain and bool(_transforms_before(ctx, handle) and _transforms_after(ctx, handle))
 
 
-def bilinear(kernel: Kernel, handle: BlockRV) -> None:
-    sch, product = kernel.sch, as_product(kernel.block(handle))
+def bilinear(ctx: Context, handle: BlockRV) -> None:
+    sch, product = ctx.sch, as_product(ctx.block(handle))
     assert product is not None
-    before, (*after, last) = _transforms_before(kernel, handle), _transforms_after(kernel, handle)
+    before, (*after, last) = _transforms_before(ctx, handle), _transforms_after(ctx, handle)
     for stage in (*before, *after, last):
-        kernel.take(stage)
-    tile, chunk, is_private = _plan(kernel, product, kernel.lanes(handle))
-    threaded = is_worth_threads(kernel, handle)
+        ctx.take(stage)
+    tile, chunk, is_private = _plan(ctx, product, ctx.lanes(handle))
+    threaded = is_worth_threads(ctx, handle)
 
-    tiles, across, serial, chosen = _split_into_tiles(kernel, last, [handle, *after][-1])
+    tiles, across, serial, chosen = _split_into_tiles(ctx, last, [handle, *after][-1])
     panel, columns = sch.split(across, [None, tile.columns])
     sch.reorder(*tiles, panel, *serial, *chosen, columns)
-    chunks, each_tile = sch.split(fused(kernel, tiles), [None, chunk])
+    chunks, each_tile = sch.split(fused(ctx, tiles), [None, chunk])
     sch.reorder(panel, each_tile)
     for stage in reversed(after):
         sch.compute_at(stage, each_tile, preserve_unit_loops=True)
     sch.compute_at(handle, panel, preserve_unit_loops=True)
     if is_private:
         sch.compute_at(before[0], chunks, preserve_unit_loops=True)
-    own_tiles = _transform_input(kernel, before, outer=int(is_private))
-    multiply_below(kernel, handle, 2, tile)
+    own_tiles = _transform_input(ctx, before, outer=int(is_private))
+    multiply_below(ctx, handle, 2, tile)
 
     for stage in after:
-        _write_out(kernel, stage, sch.get_loops(stage)[3:])
+        _write_out(ctx, stage, sch.get_loops(stage)[3:])
     for loop in chosen:
         sch.unroll(loop)
     sch.vectorize(columns)
     if threaded:
-        run_on_threads(kernel, chunks if is_private else sch.fuse(chunks, panel))
-        run_on_threads(kernel, None if is_private else own_tiles)
+        run_on_threads(ctx, chunks if is_private else sch.fuse(chunks, panel))
+        run_on_threads(ctx, None if is_private else own_tiles)
 
 
-def _plan(kernel: Kernel, product: Product, lanes: int) -> tuple[Tile, int, bool]:
+def _plan(ctx: Context, product: Product, lanes: int) -> tuple[Tile, int, bool]:
     """The register tile, the tiles in a chunk, and whether each thread transforms the input for its own chunks.
 
     It does if there are enough chunks to share out. Otherwise all is transformed first, and threads take panels.
     """
-    tiles, columns, cache = product.rows, size(product.column.extent), kernel.target.l2_bytes
-    tile = choose_tile(kernel, tiles, columns, lanes, 6)
+    tiles, columns, cache = product.rows, size(product.column.extent), ctx.target.l2_bytes
+    tile = choose_tile(ctx, tiles, columns, lanes, 6)
     is_private = tiles >= 2 * ENOUGH_TASKS * tile.rows and (tiles > columns or columns < 4 * tile.columns)
-    is_private = kernel.choose("private", is_private or columns < 2 * tile.columns, (False, True))
+    is_private = ctx.choose("private", is_private or columns < 2 * tile.columns, (False, True))
     if not is_private and columns < ENOUGH_TASKS * tile.columns and tile.columns > 2 * lanes:
-        tile = choose_tile(kernel, tiles, 2 * lanes, lanes, most_rows(product))  # for more panels to share out
+        tile = choose_tile(ctx, tiles, 2 * lanes, lanes, most_rows(product))  # for more panels to share out
     position_bytes = volume(product.batch) * dt.itemsize(product.left.dtype)
     rows, depth = -(-tiles // tile.rows), volume(product.reduction)
     # A weight must meet a few register tiles each time it is fetched, and a chunk's sums should stay in the cache.
     most = max(cache // 2 // (position_bytes * (depth if is_private else tile.columns) * tile.rows), 4)
     if is_private:
         most = min(most, max(rows // ENOUGH_TASKS, 2))
-    chunk = kernel.choose("chunk", even_part(rows, most), (even_part(rows, n) for n in (1, 2, 3, 4, 6, 8, 12, 24)))
+    chunk = ctx.choose("chunk", even_part(rows, most), (even_part(rows, n) for n in (1, 2, 3, 4, 6, 8, 12, 24)))
     return tile, min(chunk * tile.rows, tiles), is_private
 
 
 def _split_into_tiles(
-    kernel: Kernel, last: BlockRV, source: BlockRV
+    ctx: Context, last: BlockRV, source: BlockRV
 ) -> tuple[list[LoopRV], LoopRV, list[LoopRV], list[LoopRV]]:
     """Splits the last stage's loops by how it reads `source`.
 
     Returns those that number the tile, the one over the channels, and those within a tile: first the ones that only
     move the reads, and then the ones that choose the sum.
     """
-    block = kernel.block(last)
-    *positions, number, channel = next(x for x in block_loads(block) if x.buffer in kernel.outputs(source)).indices
-    loop_of = {axis.var: loop for axis, loop in zip(block.axes, kernel.sch.get_loops(last))}
+    block = ctx.block(last)
+    *positions, number, channel = next(x for x in block_loads(block) if x.buffer in ctx.outputs(source)).indices
+    loop_of = {axis.var: loop for axis, loop in zip(block.axes, ctx.sch.get_loops(last))}
     tiles, within = [], {}
     factors = dict(filter(None, (by_constant(part, "//") for part in subexpressions(number))))
     for var in sorted((var for var in loop_of if var in number.vars), key=lambda var: -_reach(number, var, loop_of)):
         loop, factor = loop_of.pop(var), factors.get(var, 1)
         if factor > 1:
-            loop, within[var] = kernel.sch.split(loop, [None, factor])
+            loop, within[var] = ctx.sch.split(loop, [None, factor])
         tiles.append(loop)
     whole, factor = by_constant(channel, "%") or (channel, 1)
     across = loop_of.pop(var := _the_variable(whole, loop_of))
     if factor > 1:
-        within[var], across = kernel.sch.split(across, [None, factor])
-    units = [loop_of.pop(var) for var, loop in list(loop_of.items()) if kernel.extent(loop) is ONE]
+        within[var], across = ctx.sch.split(across, [None, factor])
+    units = [loop_of.pop(var) for var, loop in list(loop_of.items()) if ctx.extent(loop) is ONE]
     within |= loop_of
     moving = {var for index in positions for var in index.vars}
     serial, chosen = ([loop for var, loop in within.items() if (var in moving) is moves] for moves in (True, False))
-    return [*units, *tiles] or [kernel.sch.add_unit_loop(last)], across, serial, chosen
+    return [*units, *tiles] or [ctx.sch.add_unit_loop(last)], across, serial, chosen
 
 
 def _reach(index: Expr, var: Var, axes: Collection[Var]) -> int:
@@ -154,28 +154,28 @@ def _the_variable(index: Expr, loops: dict[Var, LoopRV]) -> Var:
     return found[0]
 
 
-def _transform_input(kernel: Kernel, stages: Sequence[BlockRV], outer: int) -> LoopRV:
+def _transform_input(ctx: Context, stages: Sequence[BlockRV], outer: int) -> LoopRV:
     """Takes one tile at a time through all the stages, and returns the loop over tiles."""
-    sch = kernel.sch
+    sch = ctx.sch
     *positions, tiles, channels = sch.get_loops(stages[0])[outer:]
-    lanes = kernel.lanes(stages[0])
-    vectors = even_part(-(-size(kernel.extent(channels)) // lanes), _CHANNELS // lanes)
+    lanes = ctx.lanes(stages[0])
+    vectors = even_part(-(-size(ctx.extent(channels)) // lanes), _CHANNELS // lanes)
     groups, channels = sch.split(channels, [None, vectors * lanes])
     sch.reorder(tiles, groups, *positions, channels)
     for stage in stages[1:]:
         sch.compute_at(stage, groups, preserve_unit_loops=True)
     for stage in stages:
-        _write_out(kernel, stage, sch.get_loops(stage)[outer + 2 :])
+        _write_out(ctx, stage, sch.get_loops(stage)[outer + 2 :])
     return tiles
 
 
-def _write_out(kernel: Kernel, stage: BlockRV, loops: Sequence[LoopRV]) -> None:
+def _write_out(ctx: Context, stage: BlockRV, loops: Sequence[LoopRV]) -> None:
     """Unrolls the loops that choose the sum around one vector of channels, so that the sums share their loads."""
-    sch, block = kernel.sch, kernel.block(stage)
+    sch, block = ctx.sch, ctx.block(stage)
     choosing = {var for index in _choices(block) for var in index.vars}
     variables = {var for axis in block.axes if axis.var in choosing for var in axis.value.vars}
     chosen = [loop for loop in loops[:-1] if loop.var in variables]
-    vectors, lane = sch.split(loops[-1], [None, kernel.lanes(stage)])
+    vectors, lane = sch.split(loops[-1], [None, ctx.lanes(stage)])
     sch.reorder(*(loop for loop in loops[:-1] if loop not in chosen), vectors, *chosen, lane)
     for loop in chosen:
         sch.unroll(loop)

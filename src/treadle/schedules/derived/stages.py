@@ -8,8 +8,8 @@ from treadle.analysis.structure import contraction, loads_in
 from treadle.errors import ScheduleError
 from treadle.ir.stmt import AxisKind, PrimFunc
 from treadle.ir.visit import blocks_in
-from treadle.schedules.context import Kernel, block_loads, is_injective, volume
-from treadle.schedules.default import open_kernel
+from treadle.schedules.context import Context, block_loads, is_injective, volume
+from treadle.schedules.default import open_context
 from treadle.schedules.derived import cpu, gpu
 from treadle.schedules.steps.inlining import inline_cheap_stages
 from treadle.scheduling.schedule import Schedule
@@ -20,7 +20,7 @@ from treadle.target.gpu import GPUTarget
 _MOST_INLINED_LOADS = 100
 
 
-def is_well_served(func: PrimFunc) -> bool:
+def is_plain_gemm(func: PrimFunc) -> bool:
     """Whether the largest block is a plain product, which the library's schedules were written for."""
     largest = max(blocks_in(func.body), key=lambda block: volume(block.axes), default=None)
     product = contraction(largest) if largest and largest.init else None
@@ -29,42 +29,42 @@ def is_well_served(func: PrimFunc) -> bool:
 
 def derive_schedule(sch: Schedule, target: Target, constants: Sequence[int], choose: Callable[..., Any]) -> None:
     """Blocks that it does not touch are left for the library."""
-    kernel = open_kernel(sch, target, constants=constants, choose=choose)
-    blocks = blocks_in(kernel.func.body)
+    ctx = open_context(sch, target, constants=constants, choose=choose)
+    blocks = blocks_in(ctx.func.body)
     names = [block.name for block in blocks]
-    irregular = [sch.get_block(b.name) for b in blocks if not kernel.handle(b) and names.count(b.name) == 1]
-    inline_cheap_stages(kernel)
-    _inline_further(kernel)
+    irregular = [sch.get_block(b.name) for b in blocks if not ctx.handle(b) and names.count(b.name) == 1]
+    inline_cheap_stages(ctx)
+    _inline_further(ctx)
     device = gpu if isinstance(target, GPUTarget) else cpu
-    while kernel.pending:
-        handle = _next_anchor(kernel)
-        kernel.take(handle)
+    while ctx.pending:
+        handle = _next_anchor(ctx)
+        ctx.take(handle)
         with suppress(ScheduleError):  # every step so far was legal, so the kernel is right, if slower
-            device.schedule_block(kernel, handle)
+            device.schedule_block(ctx, handle)
     for handle in irregular:
-        device.mark_loops(kernel, handle)
+        device.mark_loops(ctx, handle)
 
 
-def _inline_further(kernel: Kernel) -> None:
+def _inline_further(ctx: Context) -> None:
     """Inlining a stage that is read several times repeats its work, and saves its trip through memory."""
-    for handle in reversed(list(kernel.pending)):
-        block, readers = kernel.block(handle), kernel.readers(handle)
-        if is_injective(block) and all(map(kernel.handle, readers)):
-            outputs = kernel.outputs(handle)
+    for handle in reversed(list(ctx.pending)):
+        block, readers = ctx.block(handle), ctx.readers(handle)
+        if is_injective(block) and all(map(ctx.handle, readers)):
+            outputs = ctx.outputs(handle)
             uses = sum(load.buffer in outputs for reader in readers if reader for load in block_loads(reader))
-            if uses * len(block_loads(block)) <= _MOST_INLINED_LOADS and kernel.choose("inline", False, [True]):
+            if uses * len(block_loads(block)) <= _MOST_INLINED_LOADS and ctx.choose("inline", False, [True]):
                 with suppress(ScheduleError):
-                    kernel.sch.compute_inline(handle)
-                    kernel.take(handle)
+                    ctx.sch.compute_inline(handle)
+                    ctx.take(handle)
 
 
-def _next_anchor(kernel: Kernel) -> BlockRV:
+def _next_anchor(ctx: Context) -> BlockRV:
     """The last block, or the reduction whose epilogue that can be."""
-    last = kernel.block(kernel.pending[-1])
-    for handle in reversed(kernel.pending[:-1]) if is_injective(last) else ():
-        block = kernel.block(handle)
+    last = ctx.block(ctx.pending[-1])
+    for handle in reversed(ctx.pending[:-1]) if is_injective(last) else ():
+        block = ctx.block(handle)
         same_size = volume(block.axes_of(AxisKind.SPATIAL)) == volume(last.axes)
-        reads = [load for load in block_loads(last) if load.buffer not in kernel.func.buffers]
-        if block.init and same_size and len(reads) == 1 and kernel.readers(handle) == [last]:
+        reads = [load for load in block_loads(last) if load.buffer not in ctx.func.buffers]
+        if block.init and same_size and len(reads) == 1 and ctx.readers(handle) == [last]:
             return handle
-    return kernel.pending[-1]
+    return ctx.pending[-1]

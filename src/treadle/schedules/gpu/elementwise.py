@@ -3,7 +3,7 @@
 from treadle import dtype as dt
 from treadle.ir.expr import Load, static
 from treadle.ir.stmt import AxisKind
-from treadle.schedules.context import Kernel, block_loads, is_injective, moving_axes, size, volume
+from treadle.schedules.context import Context, block_loads, is_injective, moving_axes, size, volume
 from treadle.schedules.gpu.coalescing import first_step, main_load
 from treadle.schedules.gpu.hardware import BUSY_THREADS, gpu_of, threads_for, threads_to_spread, vector_lanes
 from treadle.schedules.gpu.steps import bind_blocks, bind_threads, cooperative_load
@@ -13,32 +13,32 @@ _SIDE = 32
 """Of a transposed tile: a warp reads one row of it, and writes one column."""
 
 
-def elementwise(kernel: Kernel, handle: BlockRV) -> None:
+def elementwise(ctx: Context, handle: BlockRV) -> None:
     """Neighbouring threads write neighbouring elements: a vector each, if that leaves enough threads."""
-    sch, block = kernel.sch, kernel.block(handle)
+    sch, block = ctx.sch, ctx.block(handle)
     moving, count = moving_axes(block, AxisKind.SPATIAL), volume(block.axes)
-    lanes = min(vector_lanes(buffer.dtype) for buffer in kernel.outputs(handle))
+    lanes = min(vector_lanes(buffer.dtype) for buffer in ctx.outputs(handle))
     while lanes > 1 and (not moving or (static(moving[-1].extent) or 1) % lanes or count < lanes * BUSY_THREADS // 4):
         lanes //= 2
-    if kernel.choose("lanes", lanes, [1]) == 1:
-        bind_threads(sch, handle, threads_to_spread(kernel, count))
+    if ctx.choose("lanes", lanes, [1]) == 1:
+        bind_threads(sch, handle, threads_to_spread(ctx, count))
         return
     loops = sch.get_loops(handle)[: block.axes.index(moving[-1]) + 1]
     loops[-1], vector = sch.split(loops[-1], [None, lanes])
-    bind_threads(sch, loops, threads_to_spread(kernel, count // lanes))
+    bind_threads(sch, loops, threads_to_spread(ctx, count // lanes))
     sch.vectorize(vector)
 
 
-def is_transposition(kernel: Kernel, handle: BlockRV) -> bool:
-    return is_injective(kernel.block(handle)) and _crossing(kernel, handle) is not None
+def is_transposition(ctx: Context, handle: BlockRV) -> bool:
+    return is_injective(ctx.block(handle)) and _crossing(ctx, handle) is not None
 
 
-def transposition(kernel: Kernel, handle: BlockRV) -> None:
+def transposition(ctx: Context, handle: BlockRV) -> None:
     """A tile goes through shared memory, so that both the reads and the writes run along memory."""
-    sch, crossing = kernel.sch, _crossing(kernel, handle)
+    sch, crossing = ctx.sch, _crossing(ctx, handle)
     assert crossing is not None
     load, along, across = crossing
-    loops, height = sch.get_loops(handle), max(threads_for(kernel, _SIDE * 8) // _SIDE, 1)
+    loops, height = sch.get_loops(handle), max(threads_for(ctx, _SIDE * 8) // _SIDE, 1)
     others = [loop for number, loop in enumerate(loops) if number not in (along, across)]
     band, rounds, row = sch.split(loops[along], [None, _SIDE // height, height])
     stretch, column = sch.split(loops[across], [None, _SIDE])
@@ -46,16 +46,16 @@ def transposition(kernel: Kernel, handle: BlockRV) -> None:
     sch.bind(row, "threadIdx.y")
     sch.bind(column, "threadIdx.x")
     sch.unroll(rounds)
-    copy = cooperative_load(sch, handle, kernel.read_index(handle, load.buffer), stretch, lanes=1)
-    bind_blocks(sch, [*others, band, stretch], kernel.target)
-    written = kernel.block(handle).axes[across].var
+    copy = cooperative_load(sch, handle, ctx.read_index(handle, load.buffer), stretch, lanes=1)
+    bind_blocks(sch, [*others, band, stretch], ctx.target)
+    written = ctx.block(handle).axes[across].var
     dimension = max(number for number, index in enumerate(load.indices) if written in index.vars)
     sch.storage_align(copy, 0, dimension, 2, 1)  # an odd stride puts a column's elements in different banks
 
 
-def _crossing(kernel: Kernel, handle: BlockRV) -> tuple[Load, int, int] | None:
+def _crossing(ctx: Context, handle: BlockRV) -> tuple[Load, int, int] | None:
     """A load that runs along another axis than the result does, and the positions of the two axes."""
-    block, gpu = kernel.block(handle), gpu_of(kernel)
+    block, gpu = ctx.block(handle), gpu_of(ctx)
     load, moving = main_load(block), moving_axes(block, AxisKind.SPATIAL)
     if load is None or not moving or first_step(load, moving[-1].var) < 16 or size(moving[-1].extent) < 16:
         return None

@@ -1,7 +1,7 @@
 """What the schedules take a GPU to be like, where only speed depends on it. The figures are an A100's."""
 
 from treadle import dtype as dt
-from treadle.schedules.context import Kernel
+from treadle.schedules.context import Context
 from treadle.target.gpu import GPUTarget
 
 MULTIPROCESSORS = 108
@@ -11,9 +11,9 @@ USUAL_THREADS = 256
 _VECTOR_BYTES = 16
 
 
-def gpu_of(kernel: Kernel) -> GPUTarget:
-    assert isinstance(kernel.target, GPUTarget)
-    return kernel.target
+def gpu_of(ctx: Context) -> GPUTarget:
+    assert isinstance(ctx.target, GPUTarget)
+    return ctx.target
 
 
 def vector_lanes(dtype: str) -> int:
@@ -26,15 +26,15 @@ def symbolic_length(sums: int) -> int:
     return 512 if sums >= MULTIPROCESSORS else 4096
 
 
-def threads_for(kernel: Kernel, count: int, most: int = USUAL_THREADS) -> int:
+def threads_for(ctx: Context, count: int, most: int = USUAL_THREADS) -> int:
     """A power of two for `count` pieces of work: at least a warp, and no more than `most` or than the target allows."""
-    limit = 1 << gpu_of(kernel).max_threads_per_block.bit_length() - 1
-    if kernel.target.kind == "opencl":  # many drivers allow no more
+    limit = 1 << gpu_of(ctx).max_threads_per_block.bit_length() - 1
+    if ctx.target.kind == "opencl":  # many drivers allow no more
         limit = min(limit, USUAL_THREADS)
-    return min(max(1 << max(count - 1, 0).bit_length(), gpu_of(kernel).warp_size), most, limit)
+    return min(max(1 << max(count - 1, 0).bit_length(), gpu_of(ctx).warp_size), most, limit)
 
 
-def threads_to_spread(kernel: Kernel, count: int) -> int:
+def threads_to_spread(ctx: Context, count: int) -> int:
     """For independent pieces of work. Few pieces go in small blocks, so that they reach more multiprocessors."""
-    usual = threads_for(kernel, max(count // MULTIPROCESSORS, min(count, 64)))
-    return kernel.choose("threads", usual, (threads_for(kernel, min(count, n), n) for n in (32, 64, 128, 256, 512)))
+    usual = threads_for(ctx, max(count // MULTIPROCESSORS, min(count, 64)))
+    return ctx.choose("threads", usual, (threads_for(ctx, min(count, n), n) for n in (32, 64, 128, 256, 512)))

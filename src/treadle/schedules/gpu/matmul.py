@@ -6,7 +6,7 @@ registers. The epilogue takes the tile straight from there.
 
 from treadle.errors import ScheduleError
 from treadle.ir.gpu_builtins import PREFETCH_SHARED
-from treadle.schedules.context import Kernel
+from treadle.schedules.context import Context
 from treadle.schedules.gpu.products import as_gemm, prepare
 from treadle.schedules.gpu.steps import bind_blocks, fill_together, spatial_and_summed, tile_threads
 from treadle.schedules.gpu.tiles import PADDING, choose_tile
@@ -17,19 +17,19 @@ _VECTOR = 4
 """A thread's results come in runs of this many, so that a warp reads one unbroken stretch of shared memory."""
 
 
-def is_matmul(kernel: Kernel, handle: BlockRV) -> bool:
+def is_matmul(ctx: Context, handle: BlockRV) -> bool:
     """With fewer rows or columns, too little is used twice to be worth a copy."""
-    gemm = as_gemm(kernel.block(handle))
+    gemm = as_gemm(ctx.block(handle))
     return gemm is not None and min(gemm.sizes[1:]) >= 4
 
 
-def matmul(kernel: Kernel, handle: BlockRV) -> None:
-    sch, gemm = kernel.sch, as_gemm(kernel.block(handle))
+def matmul(ctx: Context, handle: BlockRV) -> None:
+    sch, gemm = ctx.sch, as_gemm(ctx.block(handle))
     assert gemm is not None
-    tile = choose_tile(kernel, gemm, kernel.outputs(handle)[0].dtype)
+    tile = choose_tile(ctx, gemm, ctx.outputs(handle)[0].dtype)
     if tile is None:
         raise ScheduleError("the target's limits allow no tile")
-    handle, results, copies = prepare(kernel, handle, gemm, tile[:3], tile.splits, rows_last=True)
+    handle, results, copies = prepare(ctx, handle, gemm, tile[:3], tile.splits, rows_last=True)
     runs = [min(count, _VECTOR) for count in (tile.height, tile.width)]
     repeats = [tile.height // runs[0], tile.width // runs[1]]
     nest = tile_threads(sch, handle, tile.threads, runs, repeats, tile.step, target=None)
@@ -39,12 +39,12 @@ def matmul(kernel: Kernel, handle: BlockRV) -> None:
     for copy in copies:
         sch.compute_at(copy, nest.steps[-1])
         fill_together(sch, copy)
-        if (rank := len(kernel.outputs(copy)[0].shape)) > 1:
+        if (rank := len(ctx.outputs(copy)[0].shape)) > 1:
             sch.storage_align(copy, 0, rank - 2, 2 * PADDING, PADDING)
     init = sch.decompose_reduction(handle, nest.steps[0])
     for block in (init, *results):
-        unroll_tile(kernel, block, len(spatial_and_summed(sch, block)[0]))
+        unroll_tile(ctx, block, len(spatial_and_summed(sch, block)[0]))
     for loop in (*nest.within, *nest.tile):
         sch.unroll(loop)
-    bind_blocks(sch, nest.blocks, kernel.target)
+    bind_blocks(sch, nest.blocks, ctx.target)
     sch.annotate(nest.steps[-1], PREFETCH_SHARED, 1)

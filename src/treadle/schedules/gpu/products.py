@@ -16,7 +16,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import ZERO, Call, Const, Expr, Load, Var, product, static
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import subexpressions
-from treadle.schedules.context import Kernel, block_loads, moving_axes, read_at, size, volume
+from treadle.schedules.context import Context, block_loads, moving_axes, read_at, size, volume
 from treadle.schedules.gpu.coalescing import first_step
 from treadle.schedules.gpu.elementwise import elementwise
 from treadle.schedules.gpu.reductions import finish_sum
@@ -126,46 +126,46 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    kernel: Kernel, handle: BlockRV, gemm: Gemm, tile: tuple[int, int, int], splits: int, rows_last: bool
+    ctx: Context, handle: BlockRV, gemm: Gemm, tile: tuple[int, int, int], splits: int, rows_last: bool
 ) -> Prepared:
     """Pads the rows, the columns and the depth to multiples of `tile`, and cuts the sum into `splits` parts.
 
     The parts are more matrices of the batch, and a second launch adds them up. `rows_last` stores `A` as `[k, m]`.
     """
-    sch = kernel.sch
-    epilogue = take_epilogue(kernel, handle)
+    sch = ctx.sch
+    epilogue = take_epilogue(ctx, handle)
     try:
         with sch.atomically():
-            result, keeps_result = _write_back(kernel, handle, gemm, epilogue, splits), False
+            result, keeps_result = _write_back(ctx, handle, gemm, epilogue, splits), False
     except ScheduleError:
         if epilogue is None or splits > 1:
             raise
-        result, keeps_result = _renumber_epilogue(kernel, handle, gemm, epilogue), True
+        result, keeps_result = _renumber_epilogue(ctx, handle, gemm, epilogue), True
     if splits > 1:
         parts, _ = sch.split(sch.get_loops(handle)[-1], [splits, None])
         total, handle = handle, sch.rfactor(parts, 0)
         sch.transform_block_layout(handle, lambda *axes: axes)
-        finish_sum(kernel, total, result)
+        finish_sum(ctx, total, result)
         result = sch.cache_write(handle, 0, "local")
-    block = kernel.block(handle)
+    block = ctx.block(handle)
     depth = block.axes[-1].var
-    stages = [_rearrange(kernel, handle, load, rows_last) for load in block_loads(block) if depth in load.vars]
-    unpadded = kernel.outputs(handle)
+    stages = [_rearrange(ctx, handle, load, rows_last) for load in block_loads(block) if depth in load.vars]
+    unpadded = ctx.outputs(handle)
     if any(static(axis.extent % side) != 0 for axis, side in zip(block.axes[-3:], tile)):
         sch.pad_einsum(handle, [*[1] * (len(block.axes) - 3), *tile])
     results = [result]
-    if kernel.outputs(handle) != unpadded:
+    if ctx.outputs(handle) != unpadded:
         results = [*sch.get_consumers(handle), result]
         if not keeps_result:
             sch.reverse_compute_inline(results.pop())
-    depth = kernel.block(handle).axes[-1].var
-    loads = [load for load in block_loads(kernel.block(handle)) if depth in load.vars]
-    return Prepared(handle, results, [_share(kernel, handle, load, *stage) for load, stage in zip(loads, stages)])
+    depth = ctx.block(handle).axes[-1].var
+    loads = [load for load in block_loads(ctx.block(handle)) if depth in load.vars]
+    return Prepared(handle, results, [_share(ctx, handle, load, *stage) for load, stage in zip(loads, stages)])
 
 
-def _write_back(kernel: Kernel, handle: BlockRV, gemm: Gemm, epilogue: BlockRV | None, splits: int) -> BlockRV:
+def _write_back(ctx: Context, handle: BlockRV, gemm: Gemm, epilogue: BlockRV | None, splits: int) -> BlockRV:
     """Makes the result a batch of matrices. Returns the block that puts each element in its place, epilogue and all."""
-    sch = kernel.sch
+    sch = ctx.sch
     sch.transform_block_layout(handle, gemm.axes)
     result = sch.reindex_cache_write(handle, 0, "local" if splits == 1 else "global", lambda *axes: axes[:-1])
     if epilogue is not None:
@@ -173,10 +173,10 @@ def _write_back(kernel: Kernel, handle: BlockRV, gemm: Gemm, epilogue: BlockRV |
     return result
 
 
-def _renumber_epilogue(kernel: Kernel, handle: BlockRV, gemm: Gemm, epilogue: BlockRV) -> BlockRV:
+def _renumber_epilogue(ctx: Context, handle: BlockRV, gemm: Gemm, epilogue: BlockRV) -> BlockRV:
     """The same for a sum that may be empty, whose epilogue must run even where there is nothing to write back."""
-    sch, reader = kernel.sch, kernel.block(epilogue)
-    (read,) = (load for load in block_loads(reader) if load.buffer in kernel.outputs(handle))
+    sch, reader = ctx.sch, ctx.block(epilogue)
+    (read,) = (load for load in block_loads(reader) if load.buffer in ctx.outputs(handle))
 
     sch.transform_layout(handle, ("write", 0), gemm.element)
     sch.transform_block_layout(handle, gemm.axes)
@@ -184,44 +184,44 @@ def _renumber_epilogue(kernel: Kernel, handle: BlockRV, gemm: Gemm, epilogue: Bl
     return epilogue
 
 
-def _rearrange(kernel: Kernel, handle: BlockRV, load: Load, rows_last: bool) -> tuple[BlockRV, bool]:
+def _rearrange(ctx: Context, handle: BlockRV, load: Load, rows_last: bool) -> tuple[BlockRV, bool]:
     """Returns the stage that makes an operand a matrix, and whether to keep it. A constant one runs only once."""
-    block = kernel.block(handle)
+    block = ctx.block(handle)
     *batch, row, column, depth = range(len(block.axes))
     order = [*batch, *((depth, row) if rows_last else (row, depth)), column]
     order = [number for number in order if block.axes[number].var in load.vars]
     is_no_larger = volume(block.axes[number] for number in order) <= size(*load.buffer.shape)
-    packs = kernel.is_constant(load.buffer) and is_no_larger and first_step(load, block.axes[order[-1]].var) != 1
-    index = kernel.read_index(handle, load.buffer)
-    stage = kernel.sch.reindex_cache_read(handle, index, "global", lambda *axes: [axes[number] for number in order])
-    for source in block_loads(kernel.block(stage)):
-        producer = kernel.producer(source.buffer, stage)
-        if producer is not None and _is_cheap_to_repeat(kernel, producer):
-            kernel.sch.compute_inline(producer)
-            kernel.take(producer)
+    packs = ctx.is_constant(load.buffer) and is_no_larger and first_step(load, block.axes[order[-1]].var) != 1
+    index = ctx.read_index(handle, load.buffer)
+    stage = ctx.sch.reindex_cache_read(handle, index, "global", lambda *axes: [axes[number] for number in order])
+    for source in block_loads(ctx.block(stage)):
+        producer = ctx.producer(source.buffer, stage)
+        if producer is not None and _is_cheap_to_repeat(ctx, producer):
+            ctx.sch.compute_inline(producer)
+            ctx.take(producer)
     return stage, packs
 
 
-def _is_cheap_to_repeat(kernel: Kernel, producer: BlockRV) -> bool:
+def _is_cheap_to_repeat(ctx: Context, producer: BlockRV) -> bool:
     """Each band of tiles computes it again. The last stage of a softmax is better left with the others."""
-    block = kernel.block(producer)
+    block = ctx.block(producer)
     store = sole_store(block)
     assert store is not None
     if any(isinstance(part, Call) and part.op not in ("neg", "abs", "not") for part in subexpressions(store.value)):
         return False
-    pending = {buffer for stage in kernel.pending for buffer in kernel.outputs(stage)}
+    pending = {buffer for stage in ctx.pending for buffer in ctx.outputs(stage)}
     axes = {axis.var for axis in moving_axes(block, AxisKind.SPATIAL)}
     return all(axes <= load.vars for load in block_loads(block) if load.buffer in pending)
 
 
-def _share(kernel: Kernel, handle: BlockRV, load: Load, stage: BlockRV, packs: bool) -> BlockRV:
-    sch = kernel.sch
-    copy = sch.cache_read(handle, kernel.read_index(handle, load.buffer), "shared", [handle])
-    if load.buffer not in kernel.outputs(stage):
+def _share(ctx: Context, handle: BlockRV, load: Load, stage: BlockRV, packs: bool) -> BlockRV:
+    sch = ctx.sch
+    copy = sch.cache_read(handle, ctx.read_index(handle, load.buffer), "shared", [handle])
+    if load.buffer not in ctx.outputs(stage):
         (padding,) = sch.get_producers(copy)
         sch.compute_inline(padding)
     if packs:
-        elementwise(kernel, stage)
+        elementwise(ctx, stage)
     else:
         sch.compute_inline(stage)
     return copy

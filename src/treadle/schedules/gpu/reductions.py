@@ -3,7 +3,7 @@
 from treadle.analysis.structure import accumulation, sole_store
 from treadle.ir.expr import static
 from treadle.ir.stmt import Axis, AxisKind
-from treadle.schedules.context import Kernel, block_loads, moving_axes, size, volume
+from treadle.schedules.context import Context, block_loads, moving_axes, size, volume
 from treadle.schedules.gpu.coalescing import first_step, has_whole_vectors, main_load, sums_along_memory
 from treadle.schedules.gpu.elementwise import elementwise
 from treadle.schedules.gpu.hardware import (
@@ -24,67 +24,67 @@ _SECTOR = 8
 """This many neighbouring floats make the smallest read of memory."""
 
 
-def is_reduction(kernel: Kernel, handle: BlockRV) -> bool:
-    return bool(kernel.block(handle).init) and sole_store(kernel.block(handle)) is not None
+def is_reduction(ctx: Context, handle: BlockRV) -> bool:
+    return bool(ctx.block(handle).init) and sole_store(ctx.block(handle)) is not None
 
 
-def reduction(kernel: Kernel, handle: BlockRV) -> None:
-    for load in block_loads(kernel.block(handle)):
-        if producer := kernel.producer(load.buffer, handle):
-            inline_rearrangement(kernel, producer)
-    block = kernel.block(handle)
+def reduction(ctx: Context, handle: BlockRV) -> None:
+    for load in block_loads(ctx.block(handle)):
+        if producer := ctx.producer(load.buffer, handle):
+            inline_rearrangement(ctx, producer)
+    block = ctx.block(handle)
     results, terms = (volume(block.axes_of(kind)) for kind in (AxisKind.SPATIAL, AxisKind.REDUCE))
     blocks = results if sums_along_memory(block) else -(-results // _SECTOR)
     if accumulation(block) and 0 < blocks < MULTIPROCESSORS and terms >= 2 * _TERMS_FOR_A_BLOCK:
         parts = min(4 * MULTIPROCESSORS // blocks, terms // _TERMS_FOR_A_BLOCK * 2)
-        partial = _split_sum(kernel, handle, 1 << (terms // parts - 1).bit_length())
-        finish_sum(kernel, partial, epilogue_of(kernel, partial))
-    finish_sum(kernel, handle, epilogue_of(kernel, handle))
+        partial = _split_sum(ctx, handle, 1 << (terms // parts - 1).bit_length())
+        finish_sum(ctx, partial, epilogue_of(ctx, partial))
+    finish_sum(ctx, handle, epilogue_of(ctx, handle))
 
 
-def finish_sum(kernel: Kernel, handle: BlockRV, epilogue: BlockRV) -> None:
+def finish_sum(ctx: Context, handle: BlockRV, epilogue: BlockRV) -> None:
     """Sums in registers, which `epilogue` empties. Threads share each sum if it is long and the results are few."""
-    block = kernel.block(handle)
+    block = ctx.block(handle)
     results, terms = (volume(block.axes_of(kind)) for kind in (AxisKind.SPATIAL, AxisKind.REDUCE))
     is_along = sums_along_memory(block)
     if any(axis.extent.vars for axis in block.axes_of(AxisKind.REDUCE)):
         terms = max(terms, symbolic_length(results))
     is_shared = terms >= 64 and (is_along or results < BUSY_THREADS // 2)
-    kernel.sch.set_scope(handle, 0, "local")
-    if accumulation(block) and kernel.choose("share_sum", is_shared, [False, True] if terms >= 16 else []):
-        _share_each_sum(kernel, handle, epilogue, 1 if is_along else _columns(kernel, results), terms)
+    ctx.sch.set_scope(handle, 0, "local")
+    if accumulation(block) and ctx.choose("share_sum", is_shared, [False, True] if terms >= 16 else []):
+        _share_each_sum(ctx, handle, epilogue, 1 if is_along else _columns(ctx, results), terms)
     else:
-        _give_each_thread_sums(kernel, handle, epilogue)
+        _give_each_thread_sums(ctx, handle, epilogue)
 
 
-def _split_sum(kernel: Kernel, handle: BlockRV, chunk: int) -> BlockRV:
+def _split_sum(ctx: Context, handle: BlockRV, chunk: int) -> BlockRV:
     """Returns the block that sums each chunk of the terms, in a launch of its own."""
-    sch, (spatial, summed) = kernel.sch, spatial_and_summed(kernel.sch, handle)
-    parts, within = sch.split(fused(kernel, summed), [None, chunk])
+    sch, (spatial, summed) = ctx.sch, spatial_and_summed(ctx.sch, handle)
+    parts, within = sch.split(fused(ctx, summed), [None, chunk])
     sch.reorder(parts, *spatial, within)
     return sch.rfactor(parts, 0)
 
 
-def _columns(kernel: Kernel, results: int) -> int:
+def _columns(ctx: Context, results: int) -> int:
     """How many neighbouring results a block takes."""
-    return min(32 if results >= 32 * MULTIPROCESSORS else _SECTOR, threads_for(kernel, 32))
+    return min(32 if results >= 32 * MULTIPROCESSORS else _SECTOR, threads_for(ctx, 32))
 
 
-def _share_each_sum(kernel: Kernel, handle: BlockRV, epilogue: BlockRV, columns: int, terms: int) -> None:
-    sch = kernel.sch
+def _share_each_sum(ctx: Context, handle: BlockRV, epilogue: BlockRV, columns: int, terms: int) -> None:
+    sch = ctx.sch
     spatial, summed = spatial_and_summed(sch, handle)
     spatial = spatial or [sch.add_unit_loop(summed[0])]
     sch.reorder(*spatial, *summed)
-    threads = threads_for(kernel, columns * terms // 4, 512 if columns > 1 else 256) // columns
+    threads = threads_for(ctx, columns * terms // 4, 512 if columns > 1 else 256) // columns
     sum_across_threads(sch, handle, threads, "threadIdx.y")
     sch.reverse_compute_at(epilogue, spatial[-1])
     bind_threads(sch, spatial, columns)
 
 
-def _give_each_thread_sums(kernel: Kernel, handle: BlockRV, epilogue: BlockRV) -> None:
+def _give_each_thread_sums(ctx: Context, handle: BlockRV, epilogue: BlockRV) -> None:
     """If there are results to spare, a thread takes a vector of channels, for a few pixels whose windows overlap."""
-    sch, block = kernel.sch, kernel.block(handle)
-    sizes = _thread_tile(kernel, handle)
+    sch, block = ctx.sch, ctx.block(handle)
+    sizes = _thread_tile(ctx, handle)
     spatial, summed = spatial_and_summed(sch, handle)
     tile, count = [], volume(block.axes_of(AxisKind.SPATIAL))
     for axis, factor in sizes.items():
@@ -95,21 +95,21 @@ def _give_each_thread_sums(kernel: Kernel, handle: BlockRV, epilogue: BlockRV) -
     spatial = spatial or [sch.add_unit_loop(summed[0])]
     sch.reorder(*spatial, *summed, *tile)
     if tile:
-        _pack_weights(kernel, handle, list(sizes)[-1])
+        _pack_weights(ctx, handle, list(sizes)[-1])
     sch.reverse_compute_at(epilogue, spatial[-1])
     init = sch.decompose_reduction(handle, summed[0])
-    bind_threads(sch, spatial, threads_to_spread(kernel, count))
+    bind_threads(sch, spatial, threads_to_spread(ctx, count))
     for each in (init, epilogue, handle) if tile else ():
-        unroll_tile(kernel, each, len(tile))
+        unroll_tile(ctx, each, len(tile))
     terms = 1
     for loop in reversed(summed):
-        terms *= static(kernel.extent(loop)) or 2 * _UNROLLED_TERMS
+        terms *= static(ctx.extent(loop)) or 2 * _UNROLLED_TERMS
         if terms <= _UNROLLED_TERMS:
             sch.unroll(loop)
 
 
-def _thread_tile(kernel: Kernel, handle: BlockRV) -> dict[Axis, int]:
-    block, sizes = kernel.block(handle), {}
+def _thread_tile(ctx: Context, handle: BlockRV) -> dict[Axis, int]:
+    block, sizes = ctx.block(handle), {}
     load, moving = main_load(block), moving_axes(block, AxisKind.SPATIAL)
     taps = {axis.var for axis in moving_axes(block, AxisKind.REDUCE)}
     if load is None or not moving:
@@ -121,18 +121,18 @@ def _thread_tile(kernel: Kernel, handle: BlockRV) -> dict[Axis, int]:
     along = next((axis for axis in reversed(moving[:-1]) if axis.var in slid and static(axis.extent)), None)
     if along is not None:
         fitting = [n for n in (4, 2, 1) if size(along.extent) % n == 0]
-        sizes[along] = kernel.choose("pixels", next((n for n in fitting if n * lanes <= spare), 1), fitting)
+        sizes[along] = ctx.choose("pixels", next((n for n in fitting if n * lanes <= spare), 1), fitting)
     sizes[moving[-1]] = lanes
     return {axis: factor for axis, factor in sizes.items() if factor > 1}
 
 
-def _pack_weights(kernel: Kernel, handle: BlockRV, channel: Axis) -> None:
+def _pack_weights(ctx: Context, handle: BlockRV, channel: Axis) -> None:
     """Constant weights get their channels last, as the image has them."""
-    sch = kernel.sch
-    for load in block_loads(kernel.block(handle)):
+    sch = ctx.sch
+    for load in block_loads(ctx.block(handle)):
         places = [number for number, index in enumerate(load.indices) if index is channel.var]
-        if load.buffer in kernel.constants and len(places) == 1 and first_step(load, channel.var) > 1:
+        if load.buffer in ctx.constants and len(places) == 1 and first_step(load, channel.var) > 1:
             order = sorted(range(len(load.indices)), key=places.__contains__)
-            copy = sch.cache_read(handle, kernel.read_index(handle, load.buffer), "global", [handle])
+            copy = sch.cache_read(handle, ctx.read_index(handle, load.buffer), "global", [handle])
             sch.transform_layout(copy, ("write", 0), lambda *old, order=order: [old[number] for number in order])
-            elementwise(kernel, copy)
+            elementwise(ctx, copy)

@@ -14,7 +14,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, product, static
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import same
-from treadle.schedules.context import Kernel, is_injective, volume
+from treadle.schedules.context import Context, is_injective, volume
 from treadle.schedules.cpu.rows import is_row_wise, row_stages
 from treadle.schedules.gpu.coalescing import sums_along_memory
 from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of, symbolic_length, threads_for, threads_to_spread
@@ -38,72 +38,72 @@ class _Group(NamedTuple):
     length: int
 
 
-def shares_rows(kernel: Kernel, last: BlockRV) -> bool:
-    return _group(kernel, last) is not None
+def shares_rows(ctx: Context, last: BlockRV) -> bool:
+    return _group(ctx, last) is not None
 
 
-def rows(kernel: Kernel, last: BlockRV) -> None:
-    sch, group = kernel.sch, _group(kernel, last)
+def rows(ctx: Context, last: BlockRV) -> None:
+    sch, group = ctx.sch, _group(ctx, last)
     assert group is not None
     loops = sch.get_loops(last)
     leading = loops[: group.rank] or [sch.add_unit_loop(loops[0] if loops else last)]
     for stage in group.stages:
-        kernel.take(stage)
-    is_known = all(static(axis.extent) for stage in group.stages for axis in kernel.block(stage).axes[group.rank :])
+        ctx.take(stage)
+    is_known = all(static(axis.extent) for stage in group.stages for axis in ctx.block(stage).axes[group.rank :])
     if is_known and group.length <= _SHORT_ROW:
         for stage in reversed(group.stages[:-1]):
             sch.compute_at(stage, leading[-1])
-        bind_threads(sch, leading, threads_to_spread(kernel, group.rows))
+        bind_threads(sch, leading, threads_to_spread(ctx, group.rows))
         return
     length = group.length if is_known else max(group.length, symbolic_length(group.rows))
-    usual = threads_for(kernel, length // 4, 256 if group.rows >= MULTIPROCESSORS else 1024)
-    threads = kernel.choose("threads", usual, (threads_for(kernel, n, n) for n in (32, 64, 128, 256, 512)))
-    stages = _keep_in_shared_memory(kernel, group, threads)
+    usual = threads_for(ctx, length // 4, 256 if group.rows >= MULTIPROCESSORS else 1024)
+    threads = ctx.choose("threads", usual, (threads_for(ctx, n, n) for n in (32, 64, 128, 256, 512)))
+    stages = _keep_in_shared_memory(ctx, group, threads)
     for stage in reversed(stages):
         sch.compute_at(stage, leading[-1])
-    bind_blocks(sch, leading, kernel.target)
+    bind_blocks(sch, leading, ctx.target)
     for stage in (*stages, last):
         spatial, summed = spatial_and_summed(sch, stage)
         if summed:
             sum_across_threads(sch, stage, threads)
-        elif spatial and is_injective(kernel.block(stage)):
-            sch.bind(sch.split(fused(kernel, spatial), [None, threads])[1], "threadIdx.x")
+        elif spatial and is_injective(ctx.block(stage)):
+            sch.bind(sch.split(fused(ctx, spatial), [None, threads])[1], "threadIdx.x")
 
 
-def _keep_in_shared_memory(kernel: Kernel, group: _Group, threads: int) -> list[BlockRV]:
+def _keep_in_shared_memory(ctx: Context, group: _Group, threads: int) -> list[BlockRV]:
     """A stage whose row does not fit is computed again where it is read. Returns the stages that remain."""
-    sums = sum(bool(kernel.block(stage).init) for stage in group.stages)
-    room, kept = gpu_of(kernel).max_shared_bytes // 2 - sums * threads * 8, []
+    sums = sum(bool(ctx.block(stage).init) for stage in group.stages)
+    room, kept = gpu_of(ctx).max_shared_bytes // 2 - sums * threads * 8, []
     for stage in group.stages[:-1]:
-        (buffer,) = kernel.outputs(stage)
+        (buffer,) = ctx.outputs(stage)
         count = static(product(buffer.shape[group.rank :]))
         if count is not None and (needed := count * dt.itemsize(buffer.dtype)) <= max(room, 8):
-            kernel.sch.set_scope(stage, 0, "shared")
+            ctx.sch.set_scope(stage, 0, "shared")
             room -= needed
         else:
             with suppress(ScheduleError):
-                kernel.sch.compute_inline(stage)
+                ctx.sch.compute_inline(stage)
                 continue
         kept.append(stage)
     return kept
 
 
-def _group(kernel: Kernel, last: BlockRV) -> _Group | None:
-    candidates = row_stages(kernel, last)
-    anchor = next((stage for stage in reversed(candidates) if kernel.block(stage).init), None)
-    if anchor is None or kind_of(block := kernel.block(anchor)) in ("window", "conv") or not sums_along_memory(block):
+def _group(ctx: Context, last: BlockRV) -> _Group | None:
+    candidates = row_stages(ctx, last)
+    anchor = next((stage for stage in reversed(candidates) if ctx.block(stage).init), None)
+    if anchor is None or kind_of(block := ctx.block(anchor)) in ("window", "conv") or not sums_along_memory(block):
         return None
     moving = (n for n, axis in enumerate(block.axes) if axis.kind is AxisKind.SPATIAL and axis.extent is not ONE)
     rank = max(moving, default=-1) + 1
-    if not _has_rows(kernel.block(last), block, rank):
+    if not _has_rows(ctx.block(last), block, rank):
         return None
     stages = [last]
     for stage in reversed(candidates[:-1]):
-        is_promised = any(stage is consumer or stage in takers for consumer, takers in kernel.takers.items())
-        fits = _has_rows(kernel.block(stage), block, rank) and is_row_wise(kernel, stage, stages, rank)
-        if fits and (stage is anchor or kernel.block(stage).init or not is_promised):
+        is_promised = any(stage is consumer or stage in takers for consumer, takers in ctx.takers.items())
+        fits = _has_rows(ctx.block(stage), block, rank) and is_row_wise(ctx, stage, stages, rank)
+        if fits and (stage is anchor or ctx.block(stage).init or not is_promised):
             stages.insert(0, stage)
-    count, length = volume(block.axes[:rank]), max(volume(kernel.block(stage).axes[rank:]) for stage in stages)
+    count, length = volume(block.axes[:rank]), max(volume(ctx.block(stage).axes[rank:]) for stage in stages)
     is_lopsided = length > 64 * volume(block.axes[rank:]) and length > 1024
     if anchor not in stages or is_lopsided or (length > _LONG_ROW and count < MULTIPROCESSORS // 2):
         return None

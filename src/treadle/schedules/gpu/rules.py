@@ -6,7 +6,7 @@ from contextlib import suppress
 from treadle.errors import ScheduleError
 from treadle.ir.stmt import SCHEDULED, AxisKind, For, Stmt
 from treadle.ir.visit import blocks_in, walk
-from treadle.schedules.context import Kernel, is_injective, size
+from treadle.schedules.context import Context, is_injective, size
 from treadle.schedules.cpu.elementwise import is_elementwise
 from treadle.schedules.gpu.elementwise import elementwise, is_transposition, transposition
 from treadle.schedules.gpu.hardware import threads_to_spread
@@ -19,7 +19,7 @@ from treadle.schedules.gpu.tensor_cores import fits_tensor_cores, tensor_cores
 from treadle.scheduling.trace import BlockRV
 from treadle.scheduling.tree import path_to
 
-Rule = tuple[Callable[[Kernel, BlockRV], bool], Callable[[Kernel, BlockRV], None]]
+Rule = tuple[Callable[[Context, BlockRV], bool], Callable[[Context, BlockRV], None]]
 
 _REDUCTIONS: tuple[Rule, ...] = (
     (fits_tensor_cores, tensor_cores),
@@ -30,69 +30,69 @@ _REDUCTIONS: tuple[Rule, ...] = (
 _FORMULAS: tuple[Rule, ...] = ((is_transposition, transposition), (is_elementwise, elementwise))
 
 
-def schedule_with_producers(kernel: Kernel, inner: Mapping[BlockRV, list[BlockRV]]) -> None:
+def schedule_with_producers(ctx: Context, inner: Mapping[BlockRV, list[BlockRV]]) -> None:
     """`inner` has the stages to compute inside each consumer. A product takes in a lone formula without being asked."""
     for consumer, stages in inner.items():
-        if len(stages) == 1 and is_injective(kernel.block(stages[0])) and is_matmul(kernel, consumer):
-            with suppress(ScheduleError), kernel.atomically():
-                _apply_to(kernel, consumer, _REDUCTIONS)
-                if stages[0] in kernel.pending:
+        if len(stages) == 1 and is_injective(ctx.block(stages[0])) and is_matmul(ctx, consumer):
+            with suppress(ScheduleError), ctx.atomically():
+                _apply_to(ctx, consumer, _REDUCTIONS)
+                if stages[0] in ctx.pending:
                     raise ScheduleError("the product has left the formula out")
                 continue
         if stages:
-            with_producers(kernel, consumer, stages)
+            with_producers(ctx, consumer, stages)
 
 
-def schedule_reductions(kernel: Kernel) -> None:
+def schedule_reductions(ctx: Context) -> None:
     """Each takes its epilogue and its stages with it."""
     for rule in _REDUCTIONS:
-        for handle in reversed(list(kernel.pending)):
-            _apply_to(kernel, handle, (rule,))
+        for handle in reversed(list(ctx.pending)):
+            _apply_to(ctx, handle, (rule,))
 
 
-def schedule_rest(kernel: Kernel, is_whole: bool) -> list[str]:
+def schedule_rest(ctx: Context, is_whole: bool) -> list[str]:
     """With `is_whole`, nests in loops of their author's own are bound too. Returns the names of their blocks."""
-    for handle in list(kernel.pending):
-        _apply_to(kernel, handle, (*_FORMULAS, (lambda *_: True, _bind_outer_loops)))
+    for handle in list(ctx.pending):
+        _apply_to(ctx, handle, (*_FORMULAS, (lambda *_: True, _bind_outer_loops)))
     names: list[str] = []
-    for handle in kernel.sch.get_child_blocks(kernel.sch.get_block("root")) if is_whole else ():
-        nest = path_to(kernel.func, kernel.block(handle))[:1]
+    for handle in ctx.sch.get_child_blocks(ctx.sch.get_block("root")) if is_whole else ():
+        nest = path_to(ctx.func, ctx.block(handle))[:1]
         inside = [block.name for block in blocks_in(nest)]
-        if not _is_bound(nest[0]) and set(inside).isdisjoint(kernel.func.attrs.get(SCHEDULED, ())):
+        if not _is_bound(nest[0]) and set(inside).isdisjoint(ctx.func.attrs.get(SCHEDULED, ())):
             with suppress(ScheduleError):
-                _bind_outer_loops(kernel, handle)
+                _bind_outer_loops(ctx, handle)
                 names += inside
     return names
 
 
-def _apply_to(kernel: Kernel, handle: BlockRV, rules: tuple[Rule, ...]) -> None:
+def _apply_to(ctx: Context, handle: BlockRV, rules: tuple[Rule, ...]) -> None:
     for matches, schedule in rules:
-        if handle in kernel.pending and matches(kernel, handle):
-            with suppress(ScheduleError), kernel.atomically():
-                before = set(kernel.func.body)
-                kernel.take(handle)
-                schedule(kernel, handle)
-                _require_bound(kernel, [nest for nest in kernel.func.body if nest not in before])
+        if handle in ctx.pending and matches(ctx, handle):
+            with suppress(ScheduleError), ctx.atomically():
+                before = set(ctx.func.body)
+                ctx.take(handle)
+                schedule(ctx, handle)
+                _require_bound(ctx, [nest for nest in ctx.func.body if nest not in before])
 
 
 def _is_bound(nest: Stmt) -> bool:
     return any(isinstance(stmt, For) and stmt.thread for stmt in walk([nest]))
 
 
-def _require_bound(kernel: Kernel, nests: list[Stmt]) -> None:
+def _require_bound(ctx: Context, nests: list[Stmt]) -> None:
     """Where a sum may be empty, `cache_write` adds a stage that loads the old values, which no schedule expects."""
     for nest in nests:
-        if not _is_bound(nest) and not all(map(kernel.handle, blocks_in([nest]))):
+        if not _is_bound(nest) and not all(map(ctx.handle, blocks_in([nest]))):
             raise ScheduleError("a new stage is not bound")
 
 
-def _bind_outer_loops(kernel: Kernel, handle: BlockRV) -> None:
+def _bind_outer_loops(ctx: Context, handle: BlockRV) -> None:
     """A thread for each iteration of as many outer loops as are independent. If none is, one thread runs them all."""
-    sch, loops = kernel.sch, kernel.sch.get_loops(handle)
-    summed = {var for axis in kernel.block(handle).axes_of(AxisKind.REDUCE) for var in axis.value.vars}
+    sch, loops = ctx.sch, ctx.sch.get_loops(handle)
+    summed = {var for axis in ctx.block(handle).axes_of(AxisKind.REDUCE) for var in axis.value.vars}
     for count in range(next((n for n, loop in enumerate(loops) if loop.var in summed), len(loops)), 0, -1):
         with suppress(ScheduleError):
-            bind_threads(sch, loops[:count], threads_to_spread(kernel, size(*map(kernel.extent, loops[:count]))))
+            bind_threads(sch, loops[:count], threads_to_spread(ctx, size(*map(ctx.extent, loops[:count]))))
             return
     with sch.atomically():
         sch.bind(sch.add_unit_loop(loops[0] if loops else handle), "blockIdx.x")

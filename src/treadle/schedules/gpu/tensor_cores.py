@@ -12,7 +12,7 @@ from treadle.ir.expr import Cast, Load
 from treadle.ir.gpu_builtins import FRAGMENT_SIDE as SIDE
 from treadle.ir.gpu_builtins import PREFETCH_SHARED
 from treadle.ir.stmt import Block
-from treadle.schedules.context import Kernel, block_loads
+from treadle.schedules.context import Context, block_loads
 from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of
 from treadle.schedules.gpu.products import Gemm, as_gemm, prepare
 from treadle.schedules.gpu.steps import bind_blocks, fill_together
@@ -26,26 +26,26 @@ _PADDING = 8
 """Added to the rows of a shared operand, so that the rows of a fragment begin in different banks."""
 
 
-def fits_tensor_cores(kernel: Kernel, handle: BlockRV) -> bool:
-    gpu, block = gpu_of(kernel), kernel.block(handle)
+def fits_tensor_cores(ctx: Context, handle: BlockRV) -> bool:
+    gpu, block = gpu_of(ctx), ctx.block(handle)
     if gpu.kind != "cuda" or int(re.sub(r"\D", "", gpu.arch or "0")) < 70 or gpu.warp_size != 32:
         return False
     found, gemm = contraction(block), as_gemm(block)
-    if found is None or gemm is None or gemm.dtypes != ("float16", "float16") or not _tiles(kernel):
+    if found is None or gemm is None or gemm.dtypes != ("float16", "float16") or not _tiles(ctx):
         return False
     sides = found.left, found.right
     is_widened = all(isinstance(x, Cast) and x.dtype == "float32" and isinstance(x.value, Load) for x in sides)
     return is_widened and min(gemm.sizes[1:]) >= SIDE // 2
 
 
-def tensor_cores(kernel: Kernel, handle: BlockRV) -> None:
-    sch, gemm = kernel.sch, _with_rows_first(kernel.block(handle))
-    height, width, splits = _choose_tile(kernel, gemm)
-    handle, results, copies = prepare(kernel, handle, gemm, (height, width, _STEP), splits, rows_last=False)
+def tensor_cores(ctx: Context, handle: BlockRV) -> None:
+    sch, gemm = ctx.sch, _with_rows_first(ctx.block(handle))
+    height, width, splits = _choose_tile(ctx, gemm)
+    handle, results, copies = prepare(ctx, handle, gemm, (height, width, _STEP), splits, rows_last=False)
     sch.set_scope(handle, 0, "shared")
     store = sch.cache_write(handle, 0, "wmma.accumulator")
-    row_axis = kernel.block(handle).axes[-3].var
-    roles = {load.buffer: "a" if row_axis in load.vars else "b" for load in block_loads(kernel.block(handle))}
+    row_axis = ctx.block(handle).axes[-3].var
+    roles = {load.buffer: "a" if row_axis in load.vars else "b" for load in block_loads(ctx.block(handle))}
 
     *batch, rows, columns, depth = sch.get_loops(handle)
     i_block, i_warp, i_fragment, i = sch.split(rows, [None, _WARPS, height // _WARPS // SIDE, SIDE])
@@ -62,21 +62,21 @@ def tensor_cores(kernel: Kernel, handle: BlockRV) -> None:
         fill_together(sch, result, threads=threads)
     loads = {}
     for copy in copies:
-        (shared,) = kernel.outputs(copy)
+        (shared,) = ctx.outputs(copy)
         role = roles[shared]
-        loads[role] = sch.cache_read(handle, kernel.read_index(handle, shared), f"wmma.matrix_{role}", [handle])
+        loads[role] = sch.cache_read(handle, ctx.read_index(handle, shared), f"wmma.matrix_{role}", [handle])
         sch.compute_at(loads[role], k_fragment)
         sch.compute_at(copy, steps)
         fill_together(sch, copy, threads=threads)
         sch.storage_align(copy, 0, len(shared.shape) - 2, 2 * _PADDING, _PADDING)
     init = sch.decompose_reduction(handle, steps)
-    bind_blocks(sch, [*batch, i_block, j_block], kernel.target)
+    bind_blocks(sch, [*batch, i_block, j_block], ctx.target)
 
     for loop in (k_fragment, i_fragment, j_fragment):
         sch.unroll(loop)
     for role, load in loads.items():
-        _tensorize_copy(kernel, load, f"wmma_load_16x16x16_f16_{role}_shared")
-    _tensorize_copy(kernel, store, "wmma_store_16x16x16_f32_shared")
+        _tensorize_copy(ctx, load, f"wmma_load_16x16x16_f16_{role}_shared")
+    _tensorize_copy(ctx, store, "wmma_store_16x16x16_f32_shared")
     sch.tensorize(sch.get_loops(init)[-2], "wmma_fill_16x16x16_f32")
     sch.tensorize(i, "wmma_sync_16x16x16_f16f16f32")
     sch.annotate(steps, PREFETCH_SHARED, 1)
@@ -91,17 +91,17 @@ def _with_rows_first(block: Block) -> Gemm:
     return gemm if row in first.vars and column in second.vars else replace(gemm, rows=gemm.columns, columns=gemm.rows)
 
 
-def _tensorize_copy(kernel: Kernel, copy: BlockRV, intrinsic: str) -> None:
-    sch = kernel.sch
+def _tensorize_copy(ctx: Context, copy: BlockRV, intrinsic: str) -> None:
+    sch = ctx.sch
     row, column, i, _ = sch.tile(sch.get_loops(copy)[-2:], [SIDE, SIDE])
     sch.unroll(row)
     sch.unroll(column)
     sch.tensorize(i, intrinsic)
 
 
-def _tiles(kernel: Kernel) -> list[tuple[int, int]]:
+def _tiles(ctx: Context) -> list[tuple[int, int]]:
     """Those that the target's limits allow, the largest first."""
-    gpu = gpu_of(kernel)
+    gpu = gpu_of(ctx)
 
     def shared_bytes(height: int, width: int) -> int:
         return 4 * height * width + 2 * (height * (_STEP + _PADDING) + _STEP * (width + _PADDING))
@@ -110,15 +110,15 @@ def _tiles(kernel: Kernel) -> list[tuple[int, int]]:
     return [tile for tile in _TILES if has_threads and shared_bytes(*tile) <= gpu.max_shared_bytes]
 
 
-def _choose_tile(kernel: Kernel, gemm: Gemm) -> tuple[int, int, int]:
+def _choose_tile(ctx: Context, gemm: Gemm) -> tuple[int, int, int]:
     """The largest that gives each multiprocessor a block. If none does, a long sum is cut into parts."""
     batch, rows, columns, _ = gemm.sizes
-    blocks = {tile: batch * -(-rows // tile[0]) * -(-columns // tile[1]) for tile in _tiles(kernel)}
+    blocks = {tile: batch * -(-rows // tile[0]) * -(-columns // tile[1]) for tile in _tiles(ctx)}
     fitting = (
         tile for tile in blocks if blocks[tile] >= MULTIPROCESSORS and tile[0] < 2 * rows and tile[1] < 2 * columns
     )
-    tile = kernel.choose("tile", next(fitting, list(blocks)[-1]), blocks)
+    tile = ctx.choose("tile", next(fitting, list(blocks)[-1]), blocks)
     depth = gemm.known_depth or 0
     parts = [n for n in (2, 3, 4, 8, 16) if depth % (n * _STEP) == 0 and depth >= n * 8 * _STEP]
     usual = max((n for n in parts if n * blocks[tile] <= 2 * MULTIPROCESSORS), default=1)
-    return (*tile, kernel.choose("splits", usual, [1, *parts]))
+    return (*tile, ctx.choose("splits", usual, [1, *parts]))

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from treadle import dtype as dt
-from treadle.schedules.context import Kernel
+from treadle.schedules.context import Context
 from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of
 from treadle.schedules.gpu.products import Gemm
 
@@ -44,9 +44,9 @@ _SHAPES = (
 )
 
 
-def choose_tile(kernel: Kernel, gemm: Gemm, accumulator: str) -> Tile | None:
+def choose_tile(ctx: Context, gemm: Gemm, accumulator: str) -> Tile | None:
     """None if the target's limits allow no tile."""
-    gpu, depth = gpu_of(kernel), gemm.known_depth
+    gpu, depth = gpu_of(ctx), gemm.known_depth
     widest = max(map(dt.itemsize, gemm.dtypes))
     costs: dict[Tile, float] = {}
     for rows, columns, height, width in _SHAPES:
@@ -60,7 +60,7 @@ def choose_tile(kernel: Kernel, gemm: Gemm, accumulator: str) -> Tile | None:
                 parts = (n for n in (2, 3, 4, 6, 8, 9, 12, 16, 32, 64) if depth and depth % (n * step) == 0)
                 costs |= {each: _cycles(each, gemm, shared) for each in (tile._replace(splits=n) for n in (1, *parts))}
     ranked = sorted(costs, key=costs.__getitem__)
-    return Tile(*kernel.choose("tile", tuple(ranked[0]), map(tuple, ranked[:24]))) if ranked else None
+    return Tile(*ctx.choose("tile", tuple(ranked[0]), map(tuple, ranked[:24]))) if ranked else None
 
 
 def _cycles(tile: Tile, gemm: Gemm, shared_bytes: int) -> float:

@@ -7,33 +7,33 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import Const, Load, Select
 from treadle.ir.stmt import Block
 from treadle.ir.visit import subexpressions, substitute
-from treadle.schedules.context import Kernel, block_loads, is_injective, stride, volume
+from treadle.schedules.context import Context, block_loads, is_injective, stride, volume
 from treadle.schedules.product import as_product
 from treadle.scheduling.trace import BlockRV
 
 
-def inline_cheap_stages(kernel: Kernel) -> None:
+def inline_cheap_stages(ctx: Context) -> None:
     """Last stage first, so that the arms of a diamond have met again before its top is judged.
 
     What a contraction reads is left for its schedule, which may want the stage for packing.
     """
-    for handle in reversed(list(kernel.pending)):
-        block = kernel.block(handle)
-        readers = kernel.readers(handle)
-        if not is_injective(block) or not all(kernel.handle(reader) for reader in readers):
+    for handle in reversed(list(ctx.pending)):
+        block = ctx.block(handle)
+        readers = ctx.readers(handle)
+        if not is_injective(block) or not all(ctx.handle(reader) for reader in readers):
             continue
-        if _is_worth_inlining(block, [reader for reader in readers if reader]) or _is_read_in_place(kernel, handle):
+        if _is_worth_inlining(block, [reader for reader in readers if reader]) or _is_read_in_place(ctx, handle):
             with suppress(ScheduleError):
-                kernel.sch.compute_inline(handle)
-                kernel.take(handle)
+                ctx.sch.compute_inline(handle)
+                ctx.take(handle)
 
 
-def inline_rearrangement(kernel: Kernel, stage: BlockRV) -> None:
+def inline_rearrangement(ctx: Context, stage: BlockRV) -> None:
     """Only a stage that does no arithmetic, such as padding. That costs nothing to repeat for each tap."""
-    store = sole_store(kernel.block(stage))
+    store = sole_store(ctx.block(stage))
     if store and all(x.pure or isinstance(x, Load | Select) for x in subexpressions(store.value)):
-        kernel.sch.compute_inline(stage)
-        kernel.take(stage)
+        ctx.sch.compute_inline(stage)
+        ctx.take(stage)
 
 
 def is_free(block: Block) -> bool:
@@ -42,18 +42,18 @@ def is_free(block: Block) -> bool:
     return store is not None and isinstance(store.value, Load) and all(index.pure for index in store.value.indices)
 
 
-def _is_read_in_place(kernel: Kernel, handle: BlockRV) -> bool:
+def _is_read_in_place(ctx: Context, handle: BlockRV) -> bool:
     """Whether a stage only transposes weights that are not constant.
 
     One row then takes dot products with them where they lie, and more rows pack them, a panel at a time.
     """
-    block, (reader, *others) = kernel.block(handle), kernel.readers(handle) or [None]
+    block, (reader, *others) = ctx.block(handle), ctx.readers(handle) or [None]
     product = as_product(reader) if reader and not others and is_free(block) else None
-    if product is None or product.batch or product.right.buffer not in kernel.outputs(handle):
+    if product is None or product.batch or product.right.buffer not in ctx.outputs(handle):
         return False
     source = substitute(block_loads(block)[0], {a.var: i for a, i in zip(block.axes, product.right.indices)})
     assert isinstance(source, Load)
-    return stride(source, product.reduction[-1].var) == 1 and not kernel.is_constant(source.buffer)
+    return stride(source, product.reduction[-1].var) == 1 and not ctx.is_constant(source.buffer)
 
 
 def _is_worth_inlining(block: Block, readers: list[Block]) -> bool:

@@ -7,7 +7,7 @@ from treadle import dtype as dt
 from treadle.analysis.structure import sole_store
 from treadle.ir.expr import Expr, Load, Var
 from treadle.ir.stmt import Axis
-from treadle.schedules.context import Kernel, block_loads, size, stride
+from treadle.schedules.context import Context, block_loads, size, stride
 from treadle.schedules.cpu.elementwise import LINE_ELEMENTS, WAYS
 from treadle.schedules.steps.tiles import MEMORY_COST, is_worth_threads, run_on_threads
 from treadle.scheduling.trace import BlockRV, LoopRV
@@ -24,7 +24,7 @@ def _dimension_of(load: Load, column: Var) -> int:
 
 
 def pack(
-    kernel: Kernel,
+    ctx: Context,
     handle: BlockRV,
     load: Load,
     column: Var,
@@ -38,9 +38,9 @@ def pack(
     That is the stage that computed it, if there is one, and else a copy. Panels do not straddle a `group` of columns.
     With a `depth`, that many steps of the innermost sum lie side by side, after the width.
     """
-    sch, index = kernel.sch, kernel.read_index(handle, load.buffer)
-    packer = kernel.producer(load.buffer, handle) or sch.cache_read(handle, index, "global", [handle])
-    kernel.take(packer)
+    sch, index = ctx.sch, ctx.read_index(handle, load.buffer)
+    packer = ctx.producer(load.buffer, handle) or sch.cache_read(handle, index, "global", [handle])
+    ctx.take(packer)
     across = _dimension_of(load, column)
     summed = [next((n for n, axis in enumerate(reduction) if axis.var in each.vars), -1) for each in load.indices]
     inner = sorted((axis for axis, n in enumerate(summed) if n >= 0), key=summed.__getitem__)
@@ -58,40 +58,40 @@ def pack(
 
 
 def fill_panels(
-    kernel: Kernel, packer: BlockRV, load: Load, column: Var, width: int, outer: int = 0, depth: int = 1
+    ctx: Context, packer: BlockRV, load: Load, column: Var, width: int, outer: int = 0, depth: int = 1
 ) -> None:
     """Has the packing block write one row of a panel at a time, in vector lanes. `outer` loops are not its own."""
-    sch = kernel.sch
+    sch = ctx.sch
     loops = sch.get_loops(packer)[outer:]
     across, word = _dimension_of(load, column), []
     if depth > 1:
-        block = kernel.block(packer)
+        block = ctx.block(packer)
         store = sole_store(block)
         inner = next(n for n, axis in enumerate(block.axes) if store and axis.var in store.indices[-1].vars)
         loops[inner], *word = sch.split(loops[inner], [None, depth])
     panel, lane = sch.split(loops.pop(across), [None, width])
-    lanes = kernel.lanes(packer)
+    lanes = ctx.lanes(packer)
     if outer and load.buffer.shape[_dimension_of(load, column)].vars and width > lanes and width % lanes == 0:
         vector, lane = sch.split(lane, [None, lanes])  # so that a short panel skips its empty vectors
         loops.insert(0, vector)
-    elif depth == 1 and not kernel.is_constant(load.buffer) and (along := _colliding_loop(kernel, packer, loops, lane)):
+    elif depth == 1 and not ctx.is_constant(load.buffer) and (along := _colliding_loop(ctx, packer, loops, lane)):
         group, lane = sch.split(lane, [None, WAYS])
         loops = [*(loop for loop in loops if loop is not along), group, along]
     sch.reorder(panel, *loops, lane, *word)
     for loop in word:
         sch.unroll(loop)
     sch.vectorize(lane)
-    if not outer and is_worth_threads(kernel, packer, MEMORY_COST):
-        run_on_threads(kernel, panel)
+    if not outer and is_worth_threads(ctx, packer, MEMORY_COST):
+        run_on_threads(ctx, panel)
 
 
-def _colliding_loop(kernel: Kernel, packer: BlockRV, loops: list[LoopRV], lane: LoopRV) -> LoopRV | None:
+def _colliding_loop(ctx: Context, packer: BlockRV, loops: list[LoopRV], lane: LoopRV) -> LoopRV | None:
     """The loop along the source's rows, if a panel has so many in one set of the first-level cache that they thrash."""
-    block, width = kernel.block(packer), size(kernel.extent(lane))
+    block, width = ctx.block(packer), size(ctx.extent(lane))
     for source in block_loads(block)[:1]:
         strides = {var: stride(source, axis.var) for axis in block.axes for var in axis.value.vars}
         apart = (strides.get(lane.var) or 1) * dt.itemsize(source.dtype)
         if width > WAYS and width * math.gcd(apart, 4096) >= WAYS * 4096:
-            long = (loop for loop in loops if size(kernel.extent(loop)) >= LINE_ELEMENTS)
+            long = (loop for loop in loops if size(ctx.extent(loop)) >= LINE_ELEMENTS)
             return next((loop for loop in long if strides.get(loop.var) == 1), None)
     return None

@@ -39,6 +39,7 @@ nav:
       - script.md
       - scheduling.md
       - composing.md
+      - rules.md
   - Look inside:
       - looking-inside.md
       - raising.md

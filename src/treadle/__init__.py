@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import (
     InputError,
     ModelError,
+    PerformanceWarning,
     ScheduleError,
     ScriptError,
     TargetError,
@@ -67,10 +68,11 @@ _HOMES = {
 _PACKAGES = ("onnx_backend", "ops", "schedules", "script", "te", "tir", "tune")
 
 __all__ = [
-    "BlockBuilder", "InputError", "Model", "ModelError", "Module", "PrimFunc", "Schedule", "ScheduleError",
-    "ScriptError", "Target", "TargetError", "TensorIntrin", "Trace", "TreadleError", "UnsupportedError", "append",
-    "build", "compile", "dataflow_graph", "from_onnx", "from_torch", "get_pipeline", "interpret", "load", "lower",
-    "parse", "raise_to_graph", "record_passes", "register_onnx_op", "schedule_tree", "structural_equal", "verify",
+    "BlockBuilder", "InputError", "Model", "ModelError", "Module", "PerformanceWarning", "PrimFunc", "Schedule",
+    "ScheduleError", "ScriptError", "Target", "TargetError", "TensorIntrin", "Trace", "TreadleError",
+    "UnsupportedError", "append", "build", "compile", "dataflow_graph", "from_onnx", "from_torch", "get_pipeline",
+    "interpret", "load", "lower", "parse", "raise_to_graph", "record_passes", "register_onnx_op", "schedule_tree",
+    "structural_equal", "verify",
 ]  # fmt: skip
 
 

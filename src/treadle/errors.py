@@ -1,5 +1,8 @@
 """The exceptions that Treadle raises."""
 
+import sys
+import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -32,6 +35,17 @@ class InputError(TreadleError):
 
 class TargetError(TreadleError):
     """A target is malformed, or cannot compile or run what was asked of it."""
+
+
+class PerformanceWarning(RuntimeWarning):
+    """The answers are right, but will come more slowly than they could."""
+
+
+def warn_caller(message: str, category: type[Warning]) -> None:
+    """Points to the user's line, past Treadle's own and their decorators'."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    outside = (n for n, name in enumerate(modules, 1) if name.partition(".")[0] not in ("treadle", "contextlib"))
+    warnings.warn(message, category, stacklevel=next(outside, 1))
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def test_it_prints_as_python_that_takes_the_same_steps(sch, tmp_path):
     sch.transform_layout("B_global", ("write", 0), lambda a, b, c: (1 - a) * 20 + b * 4 + c)
     sch.get_child_blocks(sch.get_block("root"))
     sch.get_consumers("B_global")
-    assert "l4, l5 = sch.split(l2, factors=[None, 4])" in str(sch.trace)
+    assert "_, j_1 = sch.split(j, factors=[None, 4])" in str(sch.trace)
     (path := tmp_path / "trace.py").write_text(str(sch.trace))
     runpy.run_path(path)["apply_trace"](other := td.Schedule(matmul()))
     assert td.structural_equal(other.mod, sch.mod)
@@ -49,7 +49,8 @@ def test_it_prints_as_python_that_takes_the_same_steps(sch, tmp_path):
 
 
 def test_the_stored_format(sch):
-    assert sch.trace.as_json() == json.loads(VERSION_1)
+    data = sch.trace.as_json()
+    assert data.pop("names")["l5"] == "j_1" and data == json.loads(VERSION_1)
     other = replayed(td.Trace.from_json(json.loads(VERSION_1)), matmul())
     assert td.structural_equal(other.mod, sch.mod)
 
@@ -109,6 +110,15 @@ def test_malformed_data(data):
         td.Trace.from_json(data)
 
 
+@pytest.mark.parametrize("name", ["sch", "for", "0 = 1\nraise", "", "float", "j"])
+def test_any_name_prints_as_a_variable_of_its_own(name, sch):
+    data = sch.trace.as_json()
+    trace, scope = td.Trace.from_json(data | {"names": dict.fromkeys(data["names"], name)}), {}
+    exec(str(trace), scope)
+    scope["apply_trace"](other := td.Schedule(matmul()))
+    assert td.structural_equal(other.mod, sch.mod)
+
+
 def test_a_trace_under_the_names_of_tvm():
     sch = td.Schedule(matmul(8, 8, 4))
     i, j, _ = sch.get_loops(sch.get_block("C"))
@@ -118,7 +128,7 @@ def test_a_trace_under_the_names_of_tvm():
     sch.vectorize(j)
     short = sch.trace.simplified(remove_postproc=True)
     assert [inst.kind.name for inst in short.insts] == ["GetBlock", "GetLoops", "SamplePerfectTile", "Split"]
-    assert sch.trace.as_python()[-1] == "sch.vectorize(l2)" and len(sch.trace.simplified()) == 6
+    assert sch.trace.as_python()[-1] == "sch.vectorize(j)" and len(sch.trace.simplified()) == 6
 
     other, sample = td.Schedule(sch.original), sch.trace.insts[3]
     assert sch.trace.get_decision(sample) == [2, 4]

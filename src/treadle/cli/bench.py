@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle.cli.flags import count
 from treadle.cli.loading import load_to_run
+from treadle.cli.show import print_warnings
 from treadle.cli.terminal import print_json
 from treadle.driver import Model
 
@@ -31,9 +32,11 @@ def bench(options: Namespace) -> None:
     samples = time_model(model, feeds, options.runs)
     profile = model.profile(feeds, min(len(samples), MOST_PROFILED_RUNS))
     if options.json:
-        print_json(timing_as_json(model, compile_seconds, samples) | {"kernels": [asdict(row) for row in profile]})
+        kernels = [asdict(row) | {"warnings": model.kernels[row.name].warnings} for row in profile]
+        print_json(timing_as_json(model, compile_seconds, samples) | {"kernels": kernels})
     else:
         print(profile, describe_timing(model, compile_seconds, samples), sep="\n\n")
+        print_warnings(model.kernels)
 
 
 def time_model(model: Model, feeds: Mapping[str, np.ndarray], runs: int | None = None) -> list[float]:

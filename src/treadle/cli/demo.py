@@ -7,9 +7,9 @@ import numpy as np
 
 from treadle import driver
 from treadle.cli.bench import describe_timing, time_model, timing_as_json
-from treadle.cli.show import kernel_as_json
 from treadle.cli.terminal import print_json, progress_report
 from treadle.errors import TreadleError
+from treadle.explore.stages import facts_of
 
 TOLERANCE = 1e-4
 RUNS = 200
@@ -37,7 +37,7 @@ def demo(options: Namespace) -> None:
     busiest = model.kernels[max(profile, key=lambda row: row.flops).name]
 
     if options.json:
-        kernels = [kernel_as_json(kernel) | {"trace": str(kernel.trace)} for kernel in model.kernels]
+        kernels = [facts_of(kernel) | {"trace": str(kernel.trace)} for kernel in model.kernels]
         print_json(timing_as_json(model, compile_seconds, samples) | {"error": error, "kernels": kernels})
         return
     print(

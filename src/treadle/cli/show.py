@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from treadle.cli.loading import load, require_source
 from treadle.cli.terminal import print_code, print_json, print_table, printable
 from treadle.errors import InputError
-from treadle.explore.stages import STAGES, language_of
+from treadle.explore.stages import STAGES, facts_of, language_of
 from treadle.passes.recording import PassRecord, record_passes
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def show(options: Namespace) -> None:
         print_json({"graph": model.mod["main"].script()})
     elif options.json:
         texts = [{stage: STAGES[stage](kernel)} if stage else {} for kernel in kernels]
-        print_json({"kernels": [text | kernel_as_json(kernel) for kernel, text in zip(kernels, texts)]})
+        print_json({"kernels": [text | facts_of(kernel) for kernel, text in zip(kernels, texts)]})
     elif stage == "graph":
         print_code(model.mod["main"].script(), "python")
     elif stage is None:
@@ -52,16 +52,19 @@ def show(options: Namespace) -> None:
         _print_stage(model, kernels, stage, titled=options.kernel is None)
 
 
-def kernel_as_json(kernel: Kernel) -> dict[str, Any]:
-    return {"name": kernel.name, "ops": kernel.ops, "nodes": kernel.nodes, "origin": kernel.origin}
+def print_warnings(kernels: Iterable[Kernel]) -> None:
+    for kernel in kernels:
+        for warning in kernel.warnings:
+            print(printable(f"warning: in {kernel.name}, {warning}"))
 
 
-def _print_list(kernels: Iterable[Kernel]) -> None:
+def _print_list(kernels: Sequence[Kernel]) -> None:
     def some(names: Sequence[str]) -> str:
         return ", ".join(names[:SHOWN_NAMES]) + (f" and {len(names) - SHOWN_NAMES} more" if names[SHOWN_NAMES:] else "")
 
-    rows = ((kernel.name, kernel.origin, some(kernel.ops), some(kernel.nodes)) for kernel in kernels)
-    print_table([("kernel", "schedule", "operators", "nodes"), *rows])
+    rows = ((kernel.name, kernel.origin, kernel.rule or "", some(kernel.ops), some(kernel.nodes)) for kernel in kernels)
+    print_table([("kernel", "schedule", "rule", "operators", "nodes"), *rows])
+    print_warnings(kernels)
 
 
 def _print_stage(model: Model, kernels: Iterable[Kernel], stage: str, titled: bool) -> None:

@@ -38,6 +38,7 @@ def encode(trace: Trace, workload: Workload) -> str:
             stored.append(_with_numbered_sizes(_with_blocks(taken, labels.of_name), workload))
             labels.update()
     data = Trace(tuple(stored)).as_json() | {"transposed": sorted(workload.canonical.transposers)}
+    del data["names"]
     return json.dumps(data, separators=(",", ":"))
 
 

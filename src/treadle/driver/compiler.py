@@ -7,15 +7,17 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from treadle.driver import cache
 from treadle.driver.cache.keys import ModelEntry, model_entry
 from treadle.driver.garbage import collecting_seldom
+from treadle.driver.manifest import Manifest
 from treadle.driver.model import Model
 from treadle.driver.progress import Progress, no_progress
 from treadle.driver.saving import best_of
 from treadle.driver.scheduling import Scheduler
+from treadle.driver.slow_kernels import warn_of_slow_kernels
 from treadle.driver.sources import sources_of, without_sources
 from treadle.errors import InputError, ModelError, ScriptError, TargetError, within_the_stack
 from treadle.frontend.onnx.custom import DEFINITIONS
@@ -29,6 +31,7 @@ from treadle.target.precision import require_precision, warn_if_no_faster
 
 if TYPE_CHECKING:
     from treadle.ir.module import Module
+    from treadle.schedules import Rule
 
 _LARGE_MODEL_BYTES = 8 << 20
 
@@ -44,26 +47,31 @@ def compile(
     outputs: Sequence[str] | None = None,
     progress: Progress | None = None,
     database: Any = None,
+    rules: Sequence[Rule] = (),
 ) -> Model:
     """Compiles an ONNX file, an `onnx.ModelProto` or a `Module` whose main is a graph.
 
     `shapes` fixes the shapes of inputs, and what stays symbolic is bound at each call. `outputs` names the tensors to
     return in place of the model's own. `progress(phase, done, total)` is called as the work goes on.
-    `database` is a tuning database or its path. Given a list of CPU targets, the model runs the best that this CPU can,
-    and saves or exports them all.
+    `database` is a tuning database or its path. `rules` are your own `schedules.Rule`s, tried before any others.
+    Given a list of CPU targets, the model runs the best that this CPU can, and saves or exports them all.
     """
     if isinstance(target, Sequence) and not isinstance(target, str):
         targets = list(dict.fromkeys(map(as_target, target)))
         if not targets or (len(targets) > 1 and any(each.kind != "cpu" for each in targets)):
             raise TargetError(f'a list of targets needs at least one, and each of the kind "cpu"; it is {target!r}')
-        models = [compile(model, each, shapes, threads, precision, outputs, progress, database) for each in targets]
+        models = [
+            compile(model, each, shapes, threads, precision, outputs, progress, database, rules) for each in targets
+        ]
         return best_of(models, Target().features)
     resolved, threads = as_target(target), choose_threads(threads)
     if progress and not callable(progress):
         raise InputError(f"progress is a function of (phase, done, total), not {progress!r}")
     require_precision(precision)
     warn_if_no_faster(precision, resolved)
-    scheduler = Scheduler(resolved, threads, precision, database)
+    if not isinstance(rules, Sequence):
+        raise InputError(f"rules is a list of schedules.Rule(name, matches, schedule), not {rules!r}")
+    scheduler = Scheduler(resolved, threads, precision, database, tuple(rules))
     _require_uncompiled(model)
     if DEFINITIONS:  # a user's operators are not in the file, so the cache must go by the imported module
         model, shapes, outputs = as_module(model, shapes, outputs), None, None
@@ -75,7 +83,9 @@ def compile(
             # The artifact stands alone, so the source's copy of the weights can go.
             gc.collect()
             release_free_memory()
-    return Model(artifact, threads, sources=sources_of(model, artifact.manifest["source_files"], database))
+    warn_of_slow_kernels(cast(Manifest, artifact.manifest))
+    sources = sources_of(model, artifact.manifest["source_files"], database)
+    return Model(artifact, threads, sources=sources, rules=scheduler.rules)
 
 
 @collecting_seldom()
@@ -95,7 +105,7 @@ def _compile(
     path, digests = entry.path if entry else None, file.external_digests if file else {}
     progress("importing", 1, 1)
     progress("optimizing", 0, 1)
-    mod = get_pipeline(scheduler.target, scheduler.precision)(mod)
+    mod = get_pipeline(scheduler.target, scheduler.precision, scheduler.rules)(mod)
     progress("optimizing", 1, 1)
     assembler = Assembler(mod, scheduler, progress)
     return cache.store(path, lambda output: assembler.write(output, digests))

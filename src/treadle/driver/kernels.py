@@ -17,6 +17,7 @@ from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
 from treadle.lowering.kernel.hoist import hoist_constants
 from treadle.runtime.artifact import Artifact
+from treadle.schedules.choices import Choice, plain_value
 from treadle.scheduling.intrinsics.amx import Strip
 from treadle.scheduling.schedule import Schedule
 from treadle.scheduling.trace import Trace
@@ -50,16 +51,23 @@ class Kernel:
 
     `name` is its function in the model's module, `ops` are the operators fused in it, and `nodes` are the source
     model's nodes that it came from. `origin` says whose schedule it has: "hand", "database" or "default".
-    Kernels that run the same code have the same `unit`.
+    `rule` names the rule that scheduled most of its work, if one did. `warnings` are sentences on what was refused,
+    or left serial or scalar. Kernels that run the same code have the same `unit`.
     """
 
     def __init__(self, contents: Contents, record: KernelRecord) -> None:
         self._contents, self._unit = contents, contents.manifest["units"][record["unit"]]
         self.name, self.ops, self.nodes = record["name"], tuple(record["ops"]), tuple(record["nodes"])
         self.origin, self.unit = self._unit["origin"], self._unit["name"]
+        self.rule, self.warnings = self._unit.get("rule"), tuple(self._unit.get("warnings", ()))
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r}, ops={self.ops}, origin={self.origin!r})"
+
+    @property
+    def choices(self) -> dict[str, Choice]:
+        """The rules' decisions, such as the size of a tile, by name. `Model.with_choices` takes others."""
+        return {name: Choice(*plain_value(each)) for name, each in self._unit.get("choices", {}).items()}
 
     @cached_property
     def func(self) -> PrimFunc:

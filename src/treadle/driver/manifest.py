@@ -26,6 +26,12 @@ class UnitRecord(TypedDict):
     trace: Any
     original: NotRequired[str]
     """As script, what the trace applies to, if that is not the function in the module."""
+    rule: NotRequired[str | None]
+    warnings: NotRequired[list[str]]
+    choices: NotRequired[dict[str, Sequence[Any]]]
+    """Each its value and its options."""
+    cost: NotRequired[int]
+    """An estimate of its work, to weigh its warnings by."""
 
 
 class KernelRecord(TypedDict):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from treadle.driver.profile import Profile
     from treadle.ir.module import Module
     from treadle.ir.stmt import PrimFunc
+    from treadle.schedules import Rule
     from treadle.scheduling.schedule import Schedule
 
 
@@ -37,9 +38,15 @@ class Model:
     """
 
     def __init__(
-        self, artifact: Artifact, threads: int, alternatives: Sequence[Artifact] = (), sources: Sequence[Path] = ()
+        self,
+        artifact: Artifact,
+        threads: int,
+        alternatives: Sequence[Artifact] = (),
+        sources: Sequence[Path] = (),
+        rules: Sequence[Rule] = (),
     ) -> None:
         self._sources = tuple(sources)  # the files that it was made from, which it never writes over
+        self._rules = tuple(rules)
         self._artifact, self._artifacts = artifact, (artifact, *alternatives)
         adopt_pool(artifact.manifest.get("pool"))
         self.target, self.threads = Target(artifact.manifest["target"]), threads
@@ -116,7 +123,19 @@ class Model:
         """
         from treadle.driver.replacement import replace_kernel
 
-        return Model(replace_kernel(self._contents, name, schedule, self.threads), self.threads, sources=self._sources)
+        return self._changed(replace_kernel(self._contents, name, schedule, self.threads, self._rules))
+
+    def with_choices(self, name: str, choices: Mapping[str, Any]) -> Model:
+        """A model in which the kernel `name` is scheduled again, with these values for some of its `choices`.
+
+        As with `with_kernel`, only that kernel is compiled, and only for `target`.
+        """
+        from treadle.driver.replacement import replace_choices
+
+        return self._changed(replace_choices(self._contents, name, choices, self.threads, self._rules))
+
+    def _changed(self, artifact: Artifact) -> Model:
+        return Model(artifact, self.threads, sources=self._sources, rules=self._rules)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one file for `treadle.load`. It replaces an earlier one at once, even while that is in use."""

@@ -1,8 +1,9 @@
 """Changing a compiled model's kernel or its outputs, without compiling the rest again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from treadle.analysis.edge_cases import with_edge_cases
 from treadle.analysis.verifier import verify
@@ -21,11 +22,15 @@ from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
 from treadle.platform.linux import default_float_mode
 from treadle.runtime.artifact import Artifact
+from treadle.schedules import Rule
+from treadle.schedules.choices import require_chosen
 from treadle.scheduling.schedule import Schedule
 
 
 @default_float_mode()
-def replace_kernel(contents: Contents, name: str, schedule: Schedule | Module | PrimFunc, threads: int) -> Artifact:
+def replace_kernel(
+    contents: Contents, name: str, schedule: Schedule | Module | PrimFunc, threads: int, rules: Sequence[Rule]
+) -> Artifact:
     old: Kernel = contents.kernels[name]
     name, source = old.name, schedule.mod if isinstance(schedule, Schedule) else schedule
     known_as, func = (name, source[name]) if isinstance(source, Module) and name in source else only_function(source)
@@ -34,7 +39,7 @@ def replace_kernel(contents: Contents, name: str, schedule: Schedule | Module | 
     verify(func)
     mod = contents.mod.with_func(name, with_edge_cases(func).with_attr("fused_ops", old.ops))
     _verify_with_its_call(mod, name)
-    assembler = Assembler(mod, _scheduler(contents, threads), reused=_all_but(contents, name))
+    assembler = Assembler(mod, replace(_scheduler(contents, threads), rules=rules), reused=_all_but(contents, name))
     if isinstance(schedule, Schedule) and func.is_scheduled:
         # The trace is worth showing only if it is the whole way from the old function to the new.
         with suppress(ScheduleError):
@@ -42,6 +47,28 @@ def replace_kernel(contents: Contents, name: str, schedule: Schedule | Module | 
                 record = assembler.compiled[name][0].record
                 record["original"], record["trace"] = old.func.script(), schedule.trace.as_json()
     return cache.store(None, lambda file: assembler.write(file, {}))
+
+
+@default_float_mode()
+def replace_choices(
+    contents: Contents, name: str, choices: Mapping[str, Any], threads: int, rules: Sequence[Rule]
+) -> Artifact:
+    """The kernel's earlier choices stay, as long as they are still among the options."""
+    old: Kernel = contents.kernels[name]
+    if not isinstance(choices, Mapping):
+        raise ScheduleError(f'choices are values by name, as in {{"unroll": 2}}, not {choices!r}')
+    if old.origin != "default":
+        raise ScheduleError(f"{old.name} has a {old.origin} schedule, which has no choices; change it with with_kernel")
+    earlier = {key: choice.value for key, choice in old.choices.items() if choice.value != choice.options[0]}
+    scheduler = replace(_scheduler(contents, threads), rules=rules, choices={**earlier, **choices})
+    assembler = Assembler(contents.mod, scheduler, reused=_all_but(contents, old.name))
+    artifact = cache.store(None, lambda file: assembler.write(file, {}))
+    new: Kernel = Contents(artifact).kernels[old.name]
+    if old.rule is not None and new.rule != old.rule:
+        reason = "; ".join(new.warnings) or "a saved model does not hold its rules, so compile it again with them"
+        raise ScheduleError(f'the rule "{old.rule}" no longer schedules {old.name}: {reason}')
+    require_chosen(new.choices, choices)
+    return artifact
 
 
 def replace_outputs(contents: Contents, outputs: Sequence[Value], threads: int) -> Artifact:

@@ -65,7 +65,7 @@ def best_of(models: Sequence[Model], features: frozenset[str]) -> Model:
     usable = [model for model in models if model.target.features <= features]
     best = max(usable or models[:1], key=lambda model: len(model.target.features))
     others: list[Artifact] = [model._artifact for model in models if model is not best]
-    return Model(best._artifact, best.threads, others, best._sources) if others else best
+    return Model(best._artifact, best.threads, others, best._sources, best._rules) if others else best
 
 
 def _models(artifacts: Sequence[Artifact], name: str, threads: int, sources: Sequence[Path]) -> list[Model]:
@@ -85,6 +85,8 @@ def _require_describable(artifact: Artifact) -> None:
     for kernel in artifact.manifest["kernels"]:
         unit = artifact.manifest["units"][kernel["unit"]]
         texts += (kernel["name"], *kernel["ops"], *kernel["nodes"], unit["name"], unit["origin"])
+        texts += (unit.get("rule") or "", *unit.get("warnings", ()))
+        texts += (name for name, (_, (_, *_)) in unit.get("choices", {}).items())
     for parameter in artifact.manifest["signature"]["parameters"]:
         texts += (
             parameter["name"],

@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import hashlib
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from treadle.target import Target
+from treadle.target.registered import is_customized
 
 if TYPE_CHECKING:
     from treadle.database.store import Row
     from treadle.ir.stmt import PrimFunc
+    from treadle.schedules import Report, Rule
     from treadle.scheduling.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class Scheduler:
-    """`database` is a tuning database or its path."""
+    """`database` is a tuning database or its path. `choices` are taken wherever they are among the options."""
 
     target: Target
     threads: int
     precision: str = "float32"
     database: Any = None
+    rules: Sequence[Rule] = ()
+    choices: Mapping[str, Any] = field(default_factory=dict)
 
     def fingerprint(self) -> str | None:
         """Of all that its choices depend on, the target and Treadle's source aside. None if that cannot be known."""
         rows = self._rows
-        registry = sys.modules.get("treadle.schedules.registry")  # nothing is registered until it is imported
-        if registry and registry.is_customized(self.target):
+        if self.rules or self.choices or is_customized(self.target):
             return None
         if any('"tensorize"' in str(row.trace) for row in rows):  # the record has only the intrinsic's name
             return None
@@ -38,23 +40,25 @@ class Scheduler:
             return self.precision
         return hashlib.sha256(ascii((self.precision, self.threads, self._allow_unsafe, rows)).encode()).hexdigest()
 
-    def schedule(self, func: PrimFunc, constants: Sequence[int]) -> tuple[Schedule, str]:
-        """The schedule and its origin. The parameters at the positions `constants` are constant."""
-        from treadle import schedules
+    def schedule(self, func: PrimFunc, constants: Sequence[int]) -> tuple[Schedule, str, Report]:
+        """The schedule, its origin and what to say of it. The parameters at the positions `constants` are constant."""
+        from treadle.schedules.default import open_context, schedule_pending
+        from treadle.schedules.review import review_as_it_is
+        from treadle.schedules.table import UserRules
         from treadle.scheduling.schedule import Schedule
 
         sch = Schedule(func)
         if func.is_scheduled:
-            return sch, "hand"
+            return sch, "hand", review_as_it_is(func, self.target, constants)
         if self._rows:
             from treadle.database.selection import select
             from treadle.database.workload import Workload
 
             workload = Workload(func, self.target, constants, self.threads, self.precision)
             if found := select(self._rows, workload, self._allow_unsafe):
-                return found[1], "database"
-        schedules.apply(sch, self.target, constants=tuple(constants))
-        return sch, "default"
+                return found[1], "database", review_as_it_is(found[1].mod["main"], self.target, constants)
+        ctx = replace(open_context(sch, self.target, constants=constants), wanted=self.choices)
+        return sch, "default", schedule_pending(ctx, UserRules.of(self.target, self.rules), {}, is_whole=True)
 
     @cached_property
     def _rows(self) -> list[Row]:

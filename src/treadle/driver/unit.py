@@ -60,7 +60,7 @@ def compile_unit(
 
     The native compiler runs on `compiler`, so that the next kernel can be scheduled meanwhile.
     """
-    sch, origin = scheduler.schedule(func, constants)
+    sch, origin, report = scheduler.schedule(func, constants)
     backend = backend_for(scheduler.target)
     scheduled = sch.mod["main"]
     hoisted = hoist_constants(scheduled, constants)
@@ -72,7 +72,11 @@ def compile_unit(
         origin=origin,
         constants=list(constants),
         interface=interface.script(),
-        trace=sch.trace.as_json(),
+        trace=sch.trace.simplified().as_json(),
+        rule=report.rule,
+        warnings=list(report.warnings),
+        choices={key: (choice.value, choice.options) for key, choice in report.choices.items()},
+        cost=report.cost,
     )
     unit = Unit(record, compiler.submit(backend.translate({name: lowered})), interface)
     return unit, _packing(hoisted, scheduled.buffers[:arg_count], scheduler.threads)

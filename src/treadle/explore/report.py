@@ -21,7 +21,7 @@ from treadle.driver.progress import Progress, no_progress
 from treadle.errors import TargetError, UnsupportedError
 from treadle.explore.dataflow import dataflow_graph
 from treadle.explore.roofline import measure_roof
-from treadle.explore.stages import STAGES, language_of
+from treadle.explore.stages import STAGES, facts_of, language_of
 from treadle.explore.stepping import take_steps
 from treadle.explore.text import visible
 
@@ -58,10 +58,7 @@ def _describe(model: Model, feeds: Mapping[str, np.ndarray], title: str, progres
         "threads": model.threads,
         "inputs": [f"{name} {array.dtype.name}{list(array.shape)}" for name, array in feeds.items()],
         "graph": [asdict(node) for node in dataflow_graph(model).nodes],
-        "kernels": [
-            {"name": k.name, "ops": k.ops, "nodes": k.nodes, "origin": k.origin, "unit": numbers[k.unit]}
-            for k in model.kernels
-        ],
+        "kernels": [facts_of(k) | {"unit": numbers[k.unit]} for k in model.kernels],
         "units": units,
     }
 

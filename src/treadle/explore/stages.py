@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import asdict
 from operator import methodcaller
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from treadle.driver.backends import SOURCE_KINDS
 from treadle.target import Target
@@ -39,3 +40,9 @@ def language_of(stage: str, target: Target) -> str:
     if stage in SOURCE_KINDS:
         return {"asm": "gas", "opencl": "c"}.get(stage, stage)
     return "text" if stage in ("ops", "nodes", "tree") else "python"
+
+
+def facts_of(kernel: Kernel) -> dict[str, Any]:
+    """What is known of a kernel besides its stages, as JSON data."""
+    facts = {key: getattr(kernel, key) for key in ("name", "ops", "nodes", "origin", "rule", "warnings")}
+    return facts | {"choices": {name: asdict(choice) for name, choice in kernel.choices.items()}}

@@ -1,12 +1,13 @@
 """The graph passes, in the order in which they run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from treadle.errors import InputError, within_the_stack
 from treadle.ir.dead_code import eliminate_dead_code
 from treadle.ir.graph import Graph
 from treadle.ir.module import Module
+from treadle.passes.claims import is_claimed
 from treadle.passes.control_flow import transform_with_regions
 from treadle.passes.fusion.device_fusion import fuse_where
 from treadle.passes.fusion.legalization import fuse_and_legalize
@@ -26,59 +27,62 @@ from treadle.passes.simplify.reciprocals import multiply_by_reciprocals
 from treadle.passes.simplify.reshape_checks import require_reshape_counts
 from treadle.passes.winograd import use_winograd
 from treadle.platform.linux import default_float_mode
-from treadle.schedules.registry import is_customized
+from treadle.schedules.rules import Rule
+from treadle.schedules.table import UserRules
 from treadle.target import Target, as_target
 from treadle.target.devices import device_of
 from treadle.target.precision import require_precision
 
-GRAPH_PASSES = (
-    eliminate_dead_code,
-    require_reshape_counts,
-    use_integer_products,  # while the weights are still integers
-    fold_constants,
-    simplify_graph,
-    eliminate_common_subexpressions,
-    fold_batch_norms,
-    choose_layout,
-    simplify_graph,  # folds the permutes of constants that layout made, and turns those of unit axes into views
-    flatten_symbolic_rows,
-    sink_reshapes,
-    eliminate_common_subexpressions,  # an input that two products read is permuted or flattened once
-    merge_sibling_products,
-    multiply_by_reciprocals,
-)
 
-
-def get_pipeline(target: Target | str = "cpu", precision: str = "float32") -> Callable[[Module], Module]:
+def get_pipeline(
+    target: Target | str = "cpu", precision: str = "float32", rules: Iterable[Rule] = ()
+) -> Callable[[Module], Module]:
     """The function that optimises a module's graphs and turns their operators into kernels, not yet scheduled.
 
-    A kernel that the graph calls already is never fused or changed, so a second run changes nothing.
+    A kernel that the graph calls already is never fused or changed, so a second run changes nothing. A convolution or
+    a matmul that one of `rules` takes, or a registered schedule, does not become Winograd's or an integer one.
     """
     resolved = as_target(target)
     require_precision(precision)
-    return partial(_run, resolved, precision)
+    return partial(_run, resolved, precision, UserRules.of(resolved, rules).given)
 
 
 @within_the_stack()
 @default_float_mode()
-def _run(target: Target, precision: str, mod: Module) -> Module:
+def _run(target: Target, precision: str, rules: Iterable[Rule], mod: Module) -> Module:
     if not isinstance(mod, Module):
         raise InputError(f"a pipeline takes a Module, such as from_onnx gives, not a {type(mod).__name__}")
-    device = device_of(target)
-    has_dots = target.kind == "cpu" and "sse2" in target.features and not is_customized(target)
-    for transform in GRAPH_PASSES:
-        if transform is use_integer_products and not has_dots:
-            continue
-        if transform is choose_layout and device.layout == "NCHW":
-            transform = keep_channels_first
-        mod = run_pass(transform.__name__, partial(_on_graphs, transform), mod)
+    for transform in _graph_passes(target, precision, UserRules.of(target, rules)):
+        mod = run_pass(getattr(transform, "func", transform).__name__, partial(_on_graphs, transform), mod)
+    grouping = partial(fuse_where, device_of(target).fuse)
+    return run_pass("fuse_and_legalize", partial(fuse_and_legalize, grouping=grouping), mod)
+
+
+def _graph_passes(target: Target, precision: str, users: UserRules) -> Iterator[Callable[[Graph], Graph]]:
+    lay_out = keep_channels_first if device_of(target).layout == "NCHW" else choose_layout
+    claimed = partial(is_claimed, users, target, lay_out)
+    has_dots = target.kind == "cpu" and "sse2" in target.features
+    yield eliminate_dead_code
+    yield require_reshape_counts
+    if has_dots:  # while the weights are still integers
+        yield partial(use_integer_products, is_claimed=claimed)
+    yield fold_constants
+    yield simplify_graph
+    yield eliminate_common_subexpressions
+    yield fold_batch_norms
+    yield lay_out
+    yield simplify_graph  # folds the permutes of constants that layout made, and turns those of unit axes into views
+    yield flatten_symbolic_rows
+    yield sink_reshapes
+    yield eliminate_common_subexpressions  # an input that two matmuls read is permuted or flattened once
+    yield merge_sibling_products
+    yield multiply_by_reciprocals
     if precision == "bfloat16":
-        mod = run_pass("round_operands", partial(_on_graphs, round_operands), mod)
-    elif target.kind in ("cpu", "c") and target.fast_products and not is_customized(target):
-        mod = run_pass("use_winograd", partial(_on_graphs, partial(use_winograd, target=target)), mod)
+        yield round_operands
+    elif target.kind in ("cpu", "c") and target.fast_products:
+        yield partial(use_winograd, target=target, is_claimed=claimed)
     if has_dots:
-        mod = run_pass("fit_narrow_products", partial(_on_graphs, partial(fit_narrow_products, target=target)), mod)
-    return run_pass("fuse_and_legalize", partial(fuse_and_legalize, grouping=partial(fuse_where, device.fuse)), mod)
+        yield partial(fit_narrow_products, target=target, is_claimed=claimed)
 
 
 def _on_graphs(transform: Callable[[Graph], Graph], mod: Module) -> Module:

@@ -21,6 +21,10 @@ _Sources: TypeAlias = "list[str | _Sources]"
 """Nested, so that each step of merging a long chain of calls takes constant time."""
 
 
+IsClaimed = Callable[[OpCall, tuple[Value, ...]], bool]
+"""Whether a user's rule would schedule a call, given with its results, which must then stay as it is."""
+
+
 def rewrite(graph: Graph, *rules: Rule) -> Graph:
     """The graph after the first rule that applies has replaced each call. Only operators are replaced."""
     return Rewriter(graph, rules).run()

@@ -15,7 +15,7 @@ from treadle.ir.visit import substitute
 from treadle.ops.bilinear import WINOGRAD_TILES, winograd_weights
 from treadle.ops.windows import per_axis
 from treadle.ops.winograd_guard import Balance, balance_of
-from treadle.passes.rewriting import Replacement, Rewriter, op, rewrite
+from treadle.passes.rewriting import IsClaimed, Replacement, Rewriter, op, rewrite
 from treadle.schedules.context import size
 from treadle.target import Target
 
@@ -36,13 +36,13 @@ _Order = tuple[int, ...]
 """The axes of a weight, as HWIO."""
 
 
-def use_winograd(graph: Graph, target: Target) -> Graph:
-    return rewrite(graph, _Planner(graph, target).winograd)
+def use_winograd(graph: Graph, target: Target, is_claimed: IsClaimed) -> Graph:
+    return rewrite(graph, _Planner(graph, target, is_claimed).winograd)
 
 
 class _Planner:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._lanes = target.lanes("float32")
+    def __init__(self, graph: Graph, target: Target, is_claimed: IsClaimed) -> None:
+        self._lanes, self._is_claimed = target.lanes("float32"), is_claimed
         weights = {arg for binding in graph.bindings for arg in binding.call.args if isinstance(arg, Constant)}
         self._room = sum(size(*weight.shape) * 4 for weight in weights) // 2 + _SPARE_BYTES
         self._balance = cache(_balance)
@@ -61,7 +61,7 @@ class _Planner:
         if not isinstance(weight, Constant) or min(channels, filters) < 2 * self._lanes:
             return None
         tiles = self._winning_tiles(results[0], channels, filters)
-        if not tiles or not (balance := self._balance(weight, order)):
+        if not tiles or self._is_claimed(call, results) or not (balance := self._balance(weight, order)):
             return None
         # A doubtful row is computed twice, so a tile is no use if the guard would often doubt ordinary images.
         tile = next((n for n in tiles if balance.margin(n) <= _USUAL_MARGIN * math.sqrt(channels) / (n + 2)), None)

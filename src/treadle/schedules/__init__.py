@@ -1,5 +1,7 @@
 """The default schedules: ordinary functions over the public primitives, which look at structure and never at names."""
 
+from treadle.schedules.choices import Choice
+from treadle.schedules.context import Context
 from treadle.schedules.default import apply
 from treadle.schedules.gpu.steps import (
     bind_blocks,
@@ -19,11 +21,15 @@ from treadle.schedules.library import (
 )
 from treadle.schedules.registry import register
 from treadle.schedules.report import Report
+from treadle.schedules.rules import Rule
 from treadle.target.devices import register_device
 
 __all__ = [
     "KINDS",
+    "Choice",
+    "Context",
     "Report",
+    "Rule",
     "apply",
     "bind_blocks",
     "bind_threads",

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from itertools import chain, count
+from typing import Any, NamedTuple, TypeVar
 
 from treadle import dtype as dt
 from treadle.analysis.accesses import footprint
@@ -14,16 +15,17 @@ from treadle.analysis.regions import outside_accesses
 from treadle.analysis.structure import loads_in, sole_store
 from treadle.arith.analyzer import Analyzer
 from treadle.errors import ScheduleError
-from treadle.ir.expr import ONE, Buffer, Expr, Load, Var, static
+from treadle.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, Load, Var, static
 from treadle.ir.indexing import strided_offset
-from treadle.ir.stmt import Axis, AxisKind, Block, PrimFunc
-from treadle.ir.visit import expressions_in, substitute
+from treadle.ir.stmt import SCHEDULED, Axis, AxisKind, Block, LoopKind, PrimFunc
+from treadle.ir.visit import expressions_in, same, substitute
+from treadle.schedules.choices import Choice, is_plain, plain_value
 from treadle.scheduling.schedule import Schedule
 from treadle.scheduling.trace import BlockRV, LoopRV
-from treadle.scheduling.tree import find
+from treadle.scheduling.tree import find, own_loops, path_to
 from treadle.target import Target
 
-_TYPICAL_SIZE = 128
+TYPICAL_SIZE = 128
 """What a symbolic size is taken to be, where only speed depends on it."""
 
 Option = TypeVar("Option")
@@ -33,7 +35,7 @@ Chooser = Callable[[str, Any, Sequence[Any]], Any]
 
 def size(*extents: Expr) -> int:
     """The product of the extents, as far as it can be guessed."""
-    return math.prod(_TYPICAL_SIZE if (known := static(extent)) is None else known for extent in extents)
+    return math.prod(TYPICAL_SIZE if (known := static(extent)) is None else known for extent in extents)
 
 
 def volume(axes: Iterable[Axis]) -> int:
@@ -65,9 +67,18 @@ def read_at(block: Block, load: Load, point: Sequence[Expr]) -> list[Expr]:
     return [substitute(index, values) for index in load.indices]
 
 
+class Refused(NamedTuple):
+    rule: str
+    block: Block
+    error: ScheduleError
+
+
 @dataclass
 class Context:
-    """A schedule in progress. `pending` are the blocks that are still to be scheduled, in the order they run."""
+    """What a rule is given: the schedule `sch`, the `target`, and answers about the kernel.
+
+    `pending` are the blocks that are still to be scheduled, in the order in which they run.
+    """
 
     sch: Schedule
     target: Target
@@ -77,22 +88,41 @@ class Context:
     chooser: Chooser | None = None
     takers: dict[BlockRV, list[BlockRV]] = field(default_factory=dict)
     """For a block that the user has promised as an epilogue, the only ones that may take it."""
+    wanted: Mapping[str, Any] = field(default_factory=dict)
+    """Values for choices, by name. Each is taken if it is among the options."""
+    choices: dict[str, Choice] = field(default_factory=dict)
+    taken_by: dict[BlockRV, str] = field(default_factory=dict)
+    refusals: list[Refused] = field(default_factory=list)
 
     @contextmanager
     def atomically(self) -> Iterator[None]:
-        """If a step is refused, the schedule and the pending blocks go back to what they were."""
-        pending = list(self.pending)
+        """If a step is refused, the schedule, the pending blocks and the choices go back to what they were."""
+        pending, choices, taken_by = list(self.pending), dict(self.choices), dict(self.taken_by)
         try:
             with self.sch.atomically():
                 yield
         except ScheduleError:
-            self.pending[:] = pending
+            self.pending[:], self.choices, self.taken_by = pending, choices, taken_by
             raise
 
     def choose(self, name: str, default: Option, others: Iterable[Option]) -> Option:
-        """A decision that only speed depends on, and that a search may therefore overrule."""
-        options = list(dict.fromkeys([default, *others])) if self.chooser else []
-        return self.chooser(name, default, options) if self.chooser and len(options) > 1 else default
+        """A decision that only speed depends on, which the user or a search may overrule.
+
+        Options are numbers, strings, booleans or tuples of those. A name that comes again is listed as `name_2`.
+        """
+        by_value = {plain_value(option): option for option in (default, *others)}
+        if not (isinstance(name, str) and all(map(is_plain, by_value))):
+            raise ScheduleError(f"the options of {name!r} must be numbers, strings, booleans or tuples of those")
+        if len(by_value) == 1:
+            return default
+        key = next(key for key in chain([name], (f"{name}_{n}" for n in count(2))) if key not in self.choices)
+        wishes = [plain_value(self.wanted[key])] if key in self.wanted else []
+        if found := [option for value, option in by_value.items() if value in wishes]:
+            chosen = found[0]
+        else:
+            chosen = self.chooser(name, default, list(by_value.values())) if self.chooser else default
+        self.choices[key] = Choice(plain_value(chosen), tuple(by_value))
+        return chosen
 
     @property
     def func(self) -> PrimFunc:
@@ -153,6 +183,16 @@ class Context:
             return buffer in self.constants
         writers = [write.site.block for write in footprint(self.func).writes(buffer)]
         return all(block and all(self.is_constant(load.buffer) for load in block_loads(block)) for block in writers[:1])
+
+
+def is_untouched(func: PrimFunc, block: Block) -> bool:
+    """Whether a block is unmarked, and has a plain nest of its own with one loop for each axis."""
+    loops = own_loops(func, block)
+    if block.name in func.attrs.get(SCHEDULED, ()) or len(path_to(func, block)) != len(loops) + 1:
+        return False
+    plain = all(loop.kind is LoopKind.SERIAL and loop.start is ZERO and not loop.annotations for loop in loops)
+    direct = same([axis.value for axis in block.axes], [loop.var for loop in loops])
+    return plain and direct and block.predicate is TRUE
 
 
 def is_injective(block: Block) -> bool:

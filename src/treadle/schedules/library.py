@@ -4,6 +4,7 @@ from treadle.errors import ScheduleError
 from treadle.schedules.default import open_context, schedule_pending
 from treadle.schedules.kinds import kind_of
 from treadle.schedules.report import Report
+from treadle.schedules.table import UserRules
 from treadle.scheduling.schedule import Schedule
 from treadle.scheduling.trace import BlockLike
 from treadle.target import Target
@@ -47,4 +48,4 @@ def _schedule_alone(kind: str, sch: Schedule, block: BlockLike, target: Target |
         raise ScheduleError(f'cannot schedule_{kind} block "{found.name}": its kind is {own or "opaque"}.\n{advice}')
     if kind == "injective" and set(kinds) != {kind}:
         ctx.pending[:] = [handle for handle in ctx.pending if handle.identity is found.identity]
-    return schedule_pending(ctx, {}, is_whole=False, asks_registry=False)
+    return schedule_pending(ctx, UserRules(), {}, is_whole=False)

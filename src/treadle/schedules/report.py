@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from treadle.analysis.accesses import footprint
 from treadle.analysis.structure import contraction
-from treadle.ir.stmt import Block, PrimFunc, Stmt
-from treadle.schedules.context import volume
+from treadle.ir.stmt import SCHEDULED, Block, PrimFunc, Stmt
+from treadle.schedules.choices import Choice
+from treadle.schedules.context import is_untouched, volume
 from treadle.schedules.stages import Stages
 from treadle.scheduling.tree import find
 
@@ -26,20 +27,36 @@ class Report:
     """Block names, as they were before the call.
 
     `scheduled` are those that the library scheduled or fused, and `fused` says where each of the latter went. `left`
-    are those that are still yours, and `why_left` has the reason for each.
+    are those that are still yours, and `why_left` has the reason for each. `rules` names the rule that took each
+    block, and `rule` the one that took most of the work. `warnings` and `choices` are as a compiled kernel's are.
+    `cost` estimates the function's work, in scalar statements.
     """
 
     scheduled: tuple[str, ...]
     left: tuple[str, ...]
     fused: Mapping[str, Fused] = field(default_factory=dict)
     why_left: Mapping[str, str] = field(default_factory=dict)
+    rules: Mapping[str, str] = field(default_factory=dict)
+    choices: Mapping[str, Choice] = field(default_factory=dict)
+    rule: str | None = None
+    warnings: tuple[str, ...] = ()
+    cost: int = 0
 
     def __str__(self) -> str:
         rows = [(name, "scheduled") for name in self.scheduled if name not in self.fused]
         rows += [(name, f"fused into {each.into}: {each.reason}") for name, each in self.fused.items()]
         rows += [(name, f"left: {self.why_left[name]}") for name in self.left]
         width = max((len(name) for name, _ in rows), default=0)
-        return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
+        lines = [f"{name:<{width}}  {text}" for name, text in rows]
+        return "\n".join([*lines, *(f"warning: {warning}" for warning in self.warnings)])
+
+
+def why_left(func: PrimFunc, block: Block, is_named: bool) -> str:
+    if block.name in func.attrs.get(SCHEDULED, ()):
+        return "it is scheduled already"
+    if not is_untouched(func, block):
+        return "it is not alone in a plain nest, with one loop for each axis"
+    return "no library schedule fits it, so it keeps its loops" if is_named else "it is not among the blocks named"
 
 
 class Outcome:

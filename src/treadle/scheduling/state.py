@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from random import Random
@@ -31,6 +32,7 @@ from treadle.scheduling.trace import (
     LoopRV,
     Step,
     Trace,
+    handles_in,
     map_handles,
 )
 from treadle.scheduling.tree import Reference, Refusal, blocks, find, identity, path_to, paths_in, statements
@@ -61,7 +63,7 @@ def step(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         kwargs = {key: self._recorded_as.get(key, value) for key, value in named.items()}
         if self._decision is not None:  # which is always the last parameter
             args, kwargs = args[: len(parameters) - 1], {**kwargs, "decision": self._decision}
-        self._steps.append(Step(name, args, kwargs, plain(result)))
+        self._steps.append(Step(name, args, kwargs, plain(result), tuple(map(self._hint, handles_in(result)))))
         self._handles.update(result if isinstance(result, list) else [result])
         return result
 
@@ -205,6 +207,13 @@ class ScheduleState:
             return with_regions(stmt) if isinstance(stmt, Block) else stmt or self._root(function)
         except Refusal as refusal:
             raise ScheduleError(f"cannot get: {refusal.reason}.\n{refusal.advice}") from None
+
+    def _hint(self, handle: Handle) -> str:
+        """What a printed trace calls it."""
+        if isinstance(handle, BlockRV):
+            path = None if handle.identity is None else find(self._mod[handle.function], handle.identity)
+            return path[-1].name if path and isinstance(path[-1], Block) else "root"
+        return re.sub(r".*_fused", "fused", handle.var.name) if isinstance(handle, LoopRV) else "sampled"
 
     def _accepts(self, primitive: Callable[..., Any], *args: Any) -> bool:
         try:

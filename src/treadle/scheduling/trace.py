@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Var
 from treadle.scheduling.index_map import IndexMap
+from treadle.scheduling.variables import variables_for
 
 FORMAT_VERSION = 1
 MOST_STEPS = 100_000
@@ -62,12 +63,16 @@ _TVM_KINDS = {"rfactor": "RFactor", "reindex": "ReIndex"}
 
 @dataclass(frozen=True)
 class Step:
-    """One call. Its arguments and its result are handles, index maps, plain data and lists of those."""
+    """One call. Its arguments and its result are handles, index maps, plain data and lists of those.
+
+    `names` are those of the blocks and loops in the result, which only printing uses.
+    """
 
     name: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     result: Any = None
+    names: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def kind(self) -> StepKind:
@@ -140,9 +145,12 @@ class Trace:
     def _kept(self, remove_postproc: bool) -> Trace:
         return Trace(tuple(takewhile(lambda step: not remove_postproc or step.name != "enter_postproc", self.steps)))
 
-    def _names(self) -> dict[Handle, str]:
+    def _labels(self) -> dict[Handle, str]:
         made = [handle for step in self.steps for handle in handles_in(step.result)]
         return {handle: f"{_LETTERS[type(handle)]}{number}" for number, handle in enumerate(made)}
+
+    def _hints(self) -> dict[Handle, str]:
+        return {handle: name for step in self.steps for handle, name in zip(handles_in(step.result), step.names)}
 
     def __str__(self) -> str:
         """Python that defines `apply_trace(sch)`."""
@@ -152,7 +160,8 @@ class Trace:
 
     def as_python(self, remove_postproc: bool = False) -> list[str]:
         """A line of Python for each step."""
-        names = self._names()
+        flow = [(step.handles_used, handles_in(step.result)) for step in self.steps]
+        names = variables_for(flow, self._labels() | self._hints())
 
         def text(value: Any) -> str:
             if isinstance(value, list):
@@ -201,7 +210,7 @@ class Trace:
 
     def as_json(self, remove_postproc: bool = False) -> dict[str, Any]:
         """Plain data, for `json.dump`."""
-        names = self._names()
+        labels = self._labels()
 
         def encode(value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -209,7 +218,7 @@ class Trace:
             if isinstance(value, dict):
                 return {"dict": {key: encode(item) for key, item in value.items()}}
             if isinstance(value, Handle):
-                return {"handle": names[value]}
+                return {"handle": labels[value]}
             if _is_not_finite(value):
                 return {"float": str(value)}
             return value.as_json() if isinstance(value, IndexMap) else value
@@ -218,7 +227,8 @@ class Trace:
             [step.name, encode(step.args), {k: encode(v) for k, v in step.kwargs.items()}, encode(step.result)]
             for step in self._kept(remove_postproc)
         ]
-        return {"version": FORMAT_VERSION, "steps": steps}
+        names = {labels[handle]: name for handle, name in self._kept(remove_postproc)._hints().items()}
+        return {"version": FORMAT_VERSION, "steps": steps, "names": names}
 
     @staticmethod
     def apply_json_to_schedule(json_obj: Mapping[str, Any], sch: Any) -> None:
@@ -234,7 +244,7 @@ class Trace:
             if (count := len(_require_list(data["steps"]))) > MOST_STEPS:
                 raise ScheduleError(f"the trace has {count:,} steps, and the limit is {MOST_STEPS:,}")
             handles: dict[str, Handle] = {}
-            return Trace(tuple(_read_step(handles, *step) for step in data["steps"]))
+            return Trace(tuple(_read_step(handles, data.get("names", {}), *step) for step in data["steps"]))
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise ScheduleError(f"not a valid trace: {type(error).__name__}: {error}") from None
 
@@ -245,7 +255,7 @@ def _require_list(data: Any) -> list[Any]:
     return data
 
 
-def _read_step(handles: dict[str, Handle], name: str, args: Any, kwargs: Any, result: Any) -> Step:
+def _read_step(handles: dict[str, Handle], names: Any, name: str, args: Any, kwargs: Any, result: Any) -> Step:
     from treadle.scheduling.schedule import Schedule  # which needs this module
 
     if not getattr(getattr(Schedule, name, None), "is_step", False) or not all(map(str.isidentifier, kwargs)):
@@ -270,4 +280,5 @@ def _read_step(handles: dict[str, Handle], name: str, args: Any, kwargs: Any, re
         label = made["handle"]
         kinds: dict[str, Handle] = {"b": BlockRV("", None), "l": LoopRV("", Var(label)), "v": ExprRV(None)}
         handles[label] = kinds[label[0]]
-    return Step(name, arguments, keywords, read(result, 0))
+    hints = tuple(str(names[made["handle"]]) for made in results if made["handle"] in names)
+    return Step(name, arguments, keywords, read(result, 0), hints)

@@ -18,7 +18,7 @@ Path = tuple[Stmt, ...]
 class Refusal(Exception):
     """Why a primitive is not legal, where, and what would work. `Schedule` turns it into a `ScheduleError`.
 
-    Advice to take another step belongs in `schedule.advice`, which tries it first.
+    Advice to take another step belongs in `scheduling.advice`, which tries it first.
     """
 
     def __init__(self, reason: str, at: Stmt | None = None, advice: str = "") -> None:

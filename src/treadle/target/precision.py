@@ -1,10 +1,6 @@
 """What `precision` may be, and what a target makes of it."""
 
-import sys
-import traceback
-import warnings
-
-from treadle.errors import UnsupportedError
+from treadle.errors import PerformanceWarning, UnsupportedError, warn_caller
 from treadle.target.base import Target
 
 PRECISIONS = ("float32", "bfloat16")
@@ -17,15 +13,8 @@ def require_precision(precision: str) -> None:
 
 def warn_if_no_faster(precision: str, target: Target) -> None:
     if precision == "bfloat16" and (target.kind != "cpu" or target.features.isdisjoint(("avx512bf16", "amx-bf16"))):
-        warnings.warn(
+        warn_caller(
             'precision="bfloat16" will not be faster than float32: the target has neither AVX-512 bf16 nor AMX. '
             "The operands are rounded to bfloat16 all the same, and multiplied as float32",
-            RuntimeWarning,
-            stacklevel=_first_outside_level(),
+            PerformanceWarning,
         )
-
-
-def _first_outside_level() -> int:
-    """For a warning of the caller's to point to the user's line, past Treadle's own and their decorators'."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((n for n, name in enumerate(modules, 1) if name.partition(".")[0] not in ("treadle", "contextlib")), 1)

@@ -15,7 +15,7 @@ from treadle.database.traces import encode, require_safe
 from treadle.ir.expr import Buffer
 from treadle.ir.visit import blocks_in
 from treadle.schedules.context import size
-from treadle.schedules.registry import is_customized
+from treadle.target.registered import is_customized
 from treadle.tune import decisions
 from treadle.tune.building import Built, Code, Compile, Generate, Problem, trace_digest
 from treadle.tune.cost_model import CostModel, features_of

@@ -34,6 +34,12 @@ function scriptAfter(unit, count) {
   return lines;
 }
 
+// A choice's value, and then its other options.
+function choiceText([name, { value, options }]) {
+  const [taken, ...others] = [...new Set([value, ...options].map((option) => JSON.stringify(option)))];
+  return `${name} = ${taken} (or ${others.join(", ")})`;
+}
+
 class KernelView {
   constructor(report) {
     Object.assign(this, { report, isStepping: false, step: 0, shown: new Set(["func", "scheduled", "source"]) });
@@ -59,6 +65,9 @@ class KernelView {
     byId("kernel-name").textContent = kernel.name;
     fillFacts(byId("kernel-facts"), [
       ["schedule", kernel.origin],
+      ["rule", kernel.rule],
+      ...kernel.warnings.map((text) => ["warning", text]),
+      ["choices", Object.entries(kernel.choices).map(choiceText).join("; ")],
       ["time", kernel.seconds && `${milliseconds(kernel.seconds)} ms`],
       ["of peak", kernel.least && `${percent(ofRoof(kernel))}, limited by ${kernel.limit}`],
       ["code", twins.length > 1 && `that of ${twins[0].name}, shared by ${twins.length} kernels`],

@@ -8,7 +8,7 @@ from treadle.ir.graph import Constant, Graph, OpCall, Value
 from treadle.ir.instructions import STRIP_SIDE, TILE_BYTES, TILE_ROWS, Instruction, dot_instruction, tile_instruction
 from treadle.ops.windows import per_axis, standard_layout
 from treadle.passes.quantization.contractions import ProductCall, with_other_sign
-from treadle.passes.rewriting import Replacement, Rewriter, op, rewrite
+from treadle.passes.rewriting import IsClaimed, Replacement, Rewriter, op, rewrite
 from treadle.passes.simplify.common_subexpressions import eliminate_common_subexpressions
 from treadle.passes.simplify.constant_folding import fold
 from treadle.passes.simplify.identities import drop_identity
@@ -16,24 +16,29 @@ from treadle.schedules.context import size
 from treadle.target import Target
 
 _SHORT = {"uint8", "int8", "int16"}
+_LOW_PRECISION = {*_SHORT, "bfloat16"}
 _MOST_WASTE = 1.4
 """Where padding an image to whole tiles makes it larger than this, copying its windows costs less."""
 _LEAST_TERMS = {"bfloat16": 32, "int8": 128}
 """With shorter sums, storing the tiles and reading them again costs about what the tile instruction saves."""
 
 
-def fit_narrow_products(graph: Graph, target: Target) -> Graph:
+def fit_narrow_products(graph: Graph, target: Target, is_claimed: IsClaimed) -> Graph:
     calls = (binding.call for binding in graph.bindings if isinstance(binding.call, OpCall))
-    if not any(ProductCall.of(call) and call.args[0].dtype in (*_SHORT, "bfloat16") for call in calls):
+    if not any(ProductCall.of(call) and call.args[0].dtype in _LOW_PRECISION for call in calls):
         return graph
-    return eliminate_common_subexpressions(rewrite(graph, drop_identity, fold, partial(_fit, target)))
+    return eliminate_common_subexpressions(rewrite(graph, drop_identity, fold, partial(_fit, target, is_claimed)))
 
 
-def _fit(target: Target, graph: Rewriter, call: OpCall, results: tuple[Value, ...]) -> Replacement:
+def _fit(
+    target: Target, is_claimed: IsClaimed, graph: Rewriter, call: OpCall, results: tuple[Value, ...]
+) -> Replacement:
     product = ProductCall.of(call)
     if product is None or product.is_depthwise or not static(product.depth):
         return None
     (data, weight), dtype = call.args, results[0].dtype
+    if data.dtype not in _LOW_PRECISION or is_claimed(call, results):
+        return None
     types = data.dtype, weight.dtype
     if types == ("bfloat16", "bfloat16") and "avx512bf16" in target.features and (rounded := _rounded(graph, data)):
         return graph.emit(product.on(rounded, weight))

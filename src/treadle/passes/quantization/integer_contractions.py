@@ -14,7 +14,7 @@ from treadle import dtype as dt
 from treadle.ir.expr import ONE, static
 from treadle.ir.graph import Constant, Graph, OpCall, OpKind, Value
 from treadle.passes.quantization.contractions import ProductCall, unsigned_source, with_other_sign
-from treadle.passes.rewriting import Replacement, Rewriter, op, rewrite
+from treadle.passes.rewriting import IsClaimed, Replacement, Rewriter, op, rewrite
 from treadle.passes.shapes import with_rank
 from treadle.passes.simplify.constant_folding import fold
 
@@ -25,10 +25,10 @@ _SCALES = 2.0**-40, 2.0**40
 """Within these, the products and quotients of a few scales neither overflow nor vanish."""
 
 
-def use_integer_products(graph: Graph) -> Graph:
+def use_integer_products(graph: Graph, is_claimed: IsClaimed) -> Graph:
     if not any(isinstance(b.call, OpCall) and b.call.op.name == "dequantize_linear" for b in graph.bindings):
         return graph
-    sums = _Sums()
+    sums = _Sums(is_claimed)
     movement = _make_unsigned, _read_unsigned, _dequantize_later, _cancel_round_trip
     return rewrite(graph, _fold_but_weights, *movement, sums.multiply, sums.requantize)
 
@@ -124,7 +124,8 @@ def _cancel_round_trip(graph: Rewriter, call: OpCall, _: tuple[Value, ...]) -> R
 
 
 class _Sums:
-    def __init__(self) -> None:
+    def __init__(self, is_claimed: IsClaimed) -> None:
+        self._is_claimed = is_claimed
         self._scaled: set[Value] = set()
         """Integer sums as float32 times a constant, and what has been quantised of those."""
 
@@ -138,6 +139,8 @@ class _Sums:
         rank = len(weight.data.shape)
         others = (x for axis, x in enumerate(with_rank(weight.scale.shape, rank)) if axis != product.weight_channels)
         if any(size is not ONE for size in others) or (rank > 2 and not product.is_convolution):
+            return None
+        if self._is_claimed(call, results):
             return None
         scale, zero = data.uniform
         sums = product.centred_on(graph, data.data, zero, _centred(weight))

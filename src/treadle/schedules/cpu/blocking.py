@@ -83,10 +83,8 @@ def plan_blocking(ctx: Context, product: Product, lanes: int) -> Blocking:
 
 
 def choose_tile(ctx: Context, rows: int, columns: int, lanes: int, tallest: int) -> Tile:
-    """A search may also take the next few, or the best of any other width however tall, since caches favour some."""
+    """The options are the next few, and the best of any other width however tall, since caches favour some."""
     best, *others = register_tiles(rows, columns, lanes, tile_registers(ctx), tallest)
-    if ctx.chooser is None:
-        return best
     ranked = register_tiles(rows, columns, lanes, tile_registers(ctx), _TALLEST)
     widths = {tile.columns: tile for tile in reversed(ranked) if tile.columns > lanes}
     return ctx.choose("tile", best, [*others[:3], *widths.values()])

@@ -51,7 +51,7 @@ def _transforms_before(ctx: Context, handle: BlockRV) -> list[BlockRV]:
     return [] if stage is None else [stage, *_transforms_before(ctx, stage)]
 
 
-def is_bilinear(ctx: Context, handle: BlockRV) -> bool:
+def is_winograd(ctx: Context, handle: BlockRV) -> bool:
     product = as_product(ctx.block(handle))
     if product is None or not product.batch or len(product.reduction) != 1 or product.group:
         return False
@@ -59,7 +59,7 @@ def is_bilinear(ctx: Context, handle: BlockRV) -> bool:
     return is_plain and bool(_transforms_before(ctx, handle) and _transforms_after(ctx, handle))
 
 
-def bilinear(ctx: Context, handle: BlockRV) -> None:
+def winograd(ctx: Context, handle: BlockRV) -> None:
     sch, product = ctx.sch, as_product(ctx.block(handle))
     assert product is not None
     before, (*after, last) = _transforms_before(ctx, handle), _transforms_after(ctx, handle)

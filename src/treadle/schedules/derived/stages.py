@@ -11,6 +11,7 @@ from treadle.ir.visit import blocks_in
 from treadle.schedules.context import Context, block_loads, is_injective, volume
 from treadle.schedules.default import open_context
 from treadle.schedules.derived import cpu, gpu
+from treadle.schedules.rules import Rule, apply_rule
 from treadle.schedules.steps.inlining import inline_cheap_stages
 from treadle.scheduling.schedule import Schedule
 from treadle.scheduling.trace import BlockRV
@@ -38,9 +39,8 @@ def derive_schedule(sch: Schedule, target: Target, constants: Sequence[int], cho
     device = gpu if isinstance(target, GPUTarget) else cpu
     while ctx.pending:
         handle = _next_anchor(ctx)
-        ctx.take(handle)
-        with suppress(ScheduleError):  # every step so far was legal, so the kernel is right, if slower
-            device.schedule_block(ctx, handle)
+        apply_rule(ctx, Rule("derived", lambda *_: True, device.schedule_block), handle)
+        ctx.take(handle)  # if it was refused, the library finds it untouched
     for handle in irregular:
         device.mark_loops(ctx, handle)
 

@@ -1,4 +1,4 @@
-"""Which schedule a block gets on a GPU. A schedule that is refused is undone, and the next one is tried."""
+"""The rules for a GPU, in the order in which they are tried."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,74 +16,24 @@ from treadle.schedules.gpu.rows import rows, shares_rows
 from treadle.schedules.gpu.staging import with_producers
 from treadle.schedules.gpu.steps import bind_threads
 from treadle.schedules.gpu.tensor_cores import fits_tensor_cores, tensor_cores
+from treadle.schedules.rules import Rule, apply_rule
 from treadle.scheduling.trace import BlockRV
 from treadle.scheduling.tree import path_to
 
-Rule = tuple[Callable[[Context, BlockRV], bool], Callable[[Context, BlockRV], None]]
 
-_REDUCTIONS: tuple[Rule, ...] = (
-    (fits_tensor_cores, tensor_cores),
-    (is_matmul, matmul),
-    (shares_rows, rows),
-    (is_reduction, reduction),
-)
-_FORMULAS: tuple[Rule, ...] = ((is_transposition, transposition), (is_elementwise, elementwise))
-
-
-def schedule_with_producers(ctx: Context, inner: Mapping[BlockRV, list[BlockRV]]) -> None:
-    """`inner` has the stages to compute inside each consumer. A product takes in a lone formula without being asked."""
-    for consumer, stages in inner.items():
-        if len(stages) == 1 and is_injective(ctx.block(stages[0])) and is_matmul(ctx, consumer):
-            with suppress(ScheduleError), ctx.atomically():
-                _apply_to(ctx, consumer, _REDUCTIONS)
-                if stages[0] in ctx.pending:
-                    raise ScheduleError("the product has left the formula out")
-                continue
-        if stages:
-            with_producers(ctx, consumer, stages)
-
-
-def schedule_reductions(ctx: Context) -> None:
-    """Each takes its epilogue and its stages with it."""
-    for rule in _REDUCTIONS:
-        for handle in reversed(list(ctx.pending)):
-            _apply_to(ctx, handle, (rule,))
-
-
-def schedule_rest(ctx: Context, is_whole: bool) -> list[str]:
-    """With `is_whole`, nests in loops of their author's own are bound too. Returns the names of their blocks."""
-    for handle in list(ctx.pending):
-        _apply_to(ctx, handle, (*_FORMULAS, (lambda *_: True, _bind_outer_loops)))
-    names: list[str] = []
-    for handle in ctx.sch.get_child_blocks(ctx.sch.get_block("root")) if is_whole else ():
-        nest = path_to(ctx.func, ctx.block(handle))[:1]
-        inside = [block.name for block in blocks_in(nest)]
-        if not _is_bound(nest[0]) and set(inside).isdisjoint(ctx.func.attrs.get(SCHEDULED, ())):
-            with suppress(ScheduleError):
-                _bind_outer_loops(ctx, handle)
-                names += inside
-    return names
-
-
-def _apply_to(ctx: Context, handle: BlockRV, rules: tuple[Rule, ...]) -> None:
-    for matches, schedule in rules:
-        if handle in ctx.pending and matches(ctx, handle):
-            with suppress(ScheduleError), ctx.atomically():
-                before = set(ctx.func.body)
-                ctx.take(handle)
-                schedule(ctx, handle)
-                _require_bound(ctx, [nest for nest in ctx.func.body if nest not in before])
-
-
-def _is_bound(nest: Stmt) -> bool:
-    return any(isinstance(stmt, For) and stmt.thread for stmt in walk([nest]))
-
-
-def _require_bound(ctx: Context, nests: list[Stmt]) -> None:
+def _bound_rule(
+    name: str, matches: Callable[[Context, BlockRV], bool], schedule: Callable[[Context, BlockRV], None]
+) -> Rule:
     """Where a sum may be empty, `cache_write` adds a stage that loads the old values, which no schedule expects."""
-    for nest in nests:
-        if not _is_bound(nest) and not all(map(ctx.handle, blocks_in([nest]))):
-            raise ScheduleError("a new stage is not bound")
+
+    def checked(ctx: Context, handle: BlockRV) -> None:
+        before = set(ctx.func.body)
+        schedule(ctx, handle)
+        for nest in ctx.func.body:
+            if nest not in before and not _is_bound(nest) and not all(map(ctx.handle, blocks_in([nest]))):
+                raise ScheduleError("a new stage is not bound")
+
+    return Rule(name, matches, checked)
 
 
 def _bind_outer_loops(ctx: Context, handle: BlockRV) -> None:
@@ -96,3 +46,49 @@ def _bind_outer_loops(ctx: Context, handle: BlockRV) -> None:
             return
     with sch.atomically():
         sch.bind(sch.add_unit_loop(loops[0] if loops else handle), "blockIdx.x")
+
+
+TRANSFORMED = ()
+REDUCTIONS = (
+    _bound_rule("tensor_cores", fits_tensor_cores, tensor_cores),
+    _bound_rule("gemm", is_matmul, matmul),
+    _bound_rule("rows", shares_rows, rows),
+    _bound_rule("reduction", is_reduction, reduction),
+)
+FORMULAS = (
+    _bound_rule("transposition", is_transposition, transposition),
+    _bound_rule("elementwise", is_elementwise, elementwise),
+    _bound_rule("loops", lambda *_: True, _bind_outer_loops),
+)
+
+
+def schedule_with_producers(ctx: Context, inner: Mapping[BlockRV, list[BlockRV]]) -> None:
+    """`inner` has the stages to compute inside each consumer. A product takes in a lone formula without being asked."""
+    for consumer, stages in inner.items():
+        if len(stages) == 1 and is_injective(ctx.block(stages[0])) and is_matmul(ctx, consumer):
+            with suppress(ScheduleError), ctx.atomically():
+                for rule in REDUCTIONS:
+                    apply_rule(ctx, rule, consumer)
+                if stages[0] in ctx.pending:
+                    raise ScheduleError("the product has left the formula out")
+                continue
+        if stages:
+            with_producers(ctx, consumer, stages)
+            ctx.taken_by |= dict.fromkeys((consumer, *stages), "staging")
+
+
+def bind_irregular_nests(ctx: Context) -> list[str]:
+    """Binds the nests in loops of their author's own, and returns the names of their blocks."""
+    names: list[str] = []
+    for handle in ctx.sch.get_child_blocks(ctx.sch.get_block("root")):
+        nest = path_to(ctx.func, ctx.block(handle))[:1]
+        inside = [block.name for block in blocks_in(nest)]
+        if not _is_bound(nest[0]) and set(inside).isdisjoint(ctx.func.attrs.get(SCHEDULED, ())):
+            with suppress(ScheduleError):
+                _bind_outer_loops(ctx, handle)
+                names += inside
+    return names
+
+
+def _is_bound(nest: Stmt) -> bool:
+    return any(isinstance(stmt, For) and stmt.thread for stmt in walk([nest]))

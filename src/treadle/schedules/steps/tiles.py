@@ -11,7 +11,7 @@ from treadle.scheduling.trace import BlockRV, LoopRV
 
 MEMORY_COST = 8
 """An element that goes through memory takes about as long as this many multiply-adds in a register tile."""
-_THREADED_WORK = 160_000
+THREADED_WORK = 160_000
 """In multiply-adds. Below this, handing work to other threads costs more than it saves."""
 
 
@@ -22,8 +22,8 @@ def fused(ctx: Context, loops: Sequence[LoopRV]) -> LoopRV:
 def is_worth_threads(ctx: Context, handle: BlockRV, cost: int = 1) -> bool:
     """`cost` is how many multiply-adds one instance of the block is worth."""
     work = volume(ctx.block(handle).axes) * cost
-    is_close = _THREADED_WORK // 16 < work < _THREADED_WORK * 4
-    return ctx.choose("threads", work >= _THREADED_WORK, (False, True) if is_close else ())
+    is_close = THREADED_WORK // 16 < work < THREADED_WORK * 4
+    return ctx.choose("threads", work >= THREADED_WORK, (False, True) if is_close else ())
 
 
 def run_on_threads(ctx: Context, loop: LoopRV | None) -> None:

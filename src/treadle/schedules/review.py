@@ -1,0 +1,47 @@
+"""What to tell the user about a kernel once it is scheduled: whose schedule it has, and what will be slow."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from treadle.ir.stmt import PrimFunc, Stmt
+from treadle.schedules.context import Context, volume
+from treadle.schedules.report import Report
+from treadle.schedules.slow_work import MUCH_WORK, NestWork, slow_work, work_of_nests
+from treadle.target import Target
+
+
+def review(ctx: Context, report: Report, nests: Mapping[str, Stmt | None], own_rules: Collection[str]) -> Report:
+    """The report with its `rule`, `warnings` and `cost`. `nests` says where each block's work went."""
+    constants = [position for position, param in enumerate(ctx.func.params) if param in ctx.constants]
+    works, lanes = work_of_nests(ctx.func, constants), ctx.target.lanes("float32")
+
+    def said_of(work: NestWork, facts: Mapping[str, str]) -> str | None:
+        return next((facts[name] for name, nest in nests.items() if nest is work.nest and name in facts), None)
+
+    def why(work: NestWork) -> str:
+        if rule := said_of(work, report.rules):
+            return f'that is how the rule "{rule}" schedules it'
+        return said_of(work, report.why_left) or "rules schedule only what is in a T.block"
+
+    rules = (said_of(work, report.rules) for work in sorted(works, key=lambda work: -work.cost(lanes)))
+    return replace(
+        report,
+        rule=next(filter(None, rules), None),
+        warnings=(*_refusals(ctx, own_rules), *slow_work(works, ctx.target, why)),
+        cost=sum(work.cost(lanes) for work in works),
+    )
+
+
+def review_as_it_is(func: PrimFunc, target: Target, constants: Sequence[int]) -> Report:
+    """For a function that was scheduled by hand or from a record."""
+    works = work_of_nests(func, constants)
+    warnings = tuple(slow_work(works, target, lambda _: "its schedule leaves it so"))
+    return Report((), (), warnings=warnings, cost=sum(work.cost(target.lanes("float32")) for work in works))
+
+
+def _refusals(ctx: Context, own_rules: Collection[str]) -> Iterator[str]:
+    """A user's own rule is worth a word however small the block."""
+    for rule, block, error in ctx.refusals:
+        if rule in own_rules or volume(block.axes) > MUCH_WORK:
+            reason = str(error).partition("\n")[0].removesuffix(".")
+            yield f'the rule "{rule}" was refused for block "{block.name}", and undone: {reason}'

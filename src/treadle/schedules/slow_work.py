@@ -1,0 +1,78 @@
+"""Finding the work that a scheduled function does on one thread, or one element at a time, and saying so."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+
+from treadle.arith.analyzer import simplify
+from treadle.ir.expr import Const, Expr, static
+from treadle.ir.stmt import Block, Body, Evaluate, For, If, LoopKind, PrimFunc, Stmt, Store
+from treadle.ir.visit import bodies, substitute
+from treadle.lowering.kernel.hoist import hoist_constants
+from treadle.schedules.context import TYPICAL_SIZE
+from treadle.schedules.steps.tiles import THREADED_WORK
+from treadle.target import Target
+from treadle.target.gpu import GPUTarget
+
+MUCH_WORK = 4 * THREADED_WORK
+"""In statements. Above this no rule doubts that threads pay, and a scalar loop takes a good part of a millisecond."""
+
+
+@dataclass
+class NestWork:
+    """How many statements a nest runs, by the block that they are in, or None; and how many of them it runs slowly."""
+
+    nest: Stmt
+    statements: Counter[str | None] = field(default_factory=Counter)
+    serial: int = 0
+    scalar: int = 0
+
+    def cost(self, lanes: int) -> int:
+        """In scalar statements on one thread."""
+        return self.scalar + (self.statements.total() - self.scalar) // lanes
+
+    def add(self, body: Body, trips: int, block: str | None, is_threaded: bool, is_vector: bool) -> None:
+        """A branch on data counts as not taken."""
+        for stmt in body:
+            if isinstance(stmt, Store | Evaluate):
+                self.statements[block] += trips
+                self.serial += 0 if is_threaded else trips
+                self.scalar += 0 if is_vector or isinstance(stmt, Evaluate) else trips
+            elif isinstance(stmt, For):
+                count, in_lanes = _typical(stmt.extent), stmt.kind is LoopKind.VECTORIZED
+                on_threads = stmt.is_concurrent and not in_lanes and count > 1
+                self.add(stmt.body, trips * count, block, is_threaded or on_threads, is_vector or in_lanes)
+            elif isinstance(stmt, Block):
+                self.add(stmt.body, trips, stmt.name, is_threaded, is_vector)
+            elif not isinstance(stmt, If) or stmt.condition.pure:
+                for inner in bodies(stmt):
+                    self.add(inner, trips, block, is_threaded, is_vector)
+
+
+def work_of_nests(func: PrimFunc, constants: Collection[int]) -> list[NestWork]:
+    """Those that need only the parameters at the positions `constants` run at compile time, and are left out."""
+    found = [NestWork(nest) for nest in hoist_constants(func, constants).kernel.body]
+    for work in found:
+        work.add((work.nest,), 1, None, is_threaded=False, is_vector=False)
+    return found
+
+
+def slow_work(nests: list[NestWork], target: Target, why: Callable[[NestWork], str]) -> Iterator[str]:
+    """A sentence for each large nest that is mostly serial or scalar. A GPU's threads are its lanes."""
+    for work in nests:
+        least = max(work.statements.total() // 2, MUCH_WORK)
+        is_scalar = work.scalar > least and not isinstance(target, GPUTarget)
+        faults = ["on one thread"] * (work.serial > least) + ["without vectors"] * is_scalar
+        if faults:
+            ((block, _),) = work.statements.most_common(1)
+            subject = "a loop with no block" if block is None else f'block "{block}"'
+            yield f"{subject} runs {' and '.join(faults)}: {why(work)}"
+
+
+def _typical(extent: Expr) -> int:
+    if (known := static(extent)) is not None:
+        return max(known, 0)
+    guess = static(simplify(substitute(extent, dict.fromkeys(extent.vars, Const(TYPICAL_SIZE)))))
+    return TYPICAL_SIZE if guess is None else min(max(guess, 1), TYPICAL_SIZE)

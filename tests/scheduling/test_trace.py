@@ -9,6 +9,7 @@ import pytest
 from support.schedule_programs import assert_same_answers, matmul
 
 import treadle as td
+from treadle.scheduling.trace import STEP_NAMES
 
 VERSION_1 = """{"version": 1, "steps": [
   ["get_block", ["C"], {}, {"handle": "b0"}],
@@ -58,6 +59,10 @@ def test_the_stored_format(sch):
 def test_it_loads_before_any_schedule_exists():
     code = f"import json, treadle; assert len(treadle.Trace.from_json(json.loads({VERSION_1!r}))) == 6"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_stored_trace_may_name_the_steps_and_nothing_else():
+    assert {name for name in dir(td.Schedule) if hasattr(getattr(td.Schedule, name), "is_step")} == STEP_NAMES
 
 
 def test_it_replays_on_other_sizes(sch):

@@ -39,6 +39,6 @@ class Schedule(schedule.Schedule):
                 raise ScheduleError(f"cannot check: size {name} must be a whole number, not {size!r}")
         found = []
         for name in names:
-            layouts = [(position, mapping) for function, position, mapping in self._layouts if function == name]
+            layouts = [(position, mapping) for function, position, mapping in self._state.layouts if function == name]
             found += compare(name, self.original[name], self.mod[name], layouts, sizes or {}, seed)
         return Comparison(tuple(found))

@@ -1,4 +1,4 @@
-"""Checking the arguments of a step against its method's annotations, so that a wrong type is a refusal too."""
+"""Checking the arguments of a step against its primitive's annotations, so that a wrong type is a refusal too."""
 
 import inspect
 import numbers
@@ -40,10 +40,10 @@ def plain(value: Any, depth: int = 3) -> Any:
 
 
 class Parameters:
-    """What a method takes, after `self`."""
+    """What a primitive takes, after the state."""
 
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self._signature = inspect.Signature(list(inspect.signature(method).parameters.values())[1:])
+    def __init__(self, primitive: Callable[..., Any]) -> None:
+        self._signature = inspect.Signature(list(inspect.signature(primitive).parameters.values())[1:])
         self._usage = f"Its parameters are: {', '.join(self._signature.parameters)}."
 
     @property

@@ -19,6 +19,18 @@ MOST_STEPS = 100_000
 _DEEPEST = 4
 """How deep lists may nest in a stored step."""
 
+STEP_NAMES = frozenset(
+    """add_unit_loop annotate bind blockize cache_inplace cache_read cache_write compute_at
+    compute_inline decompose_padding decompose_reduction enter_postproc fuse get_block get_child_blocks
+    get_consumers get_loops get_output_blocks get_producers get_sblock loop_partition merge move_after
+    pad_einsum parallel prefetch reindex reindex_cache_read reindex_cache_write reorder
+    reorder_block_iter_var reverse_compute_at reverse_compute_inline rfactor rolling_buffer
+    sample_categorical sample_compute_location sample_perfect_tile set_scope split storage_align
+    tensorize tile transform_block_layout transform_layout unannotate unroll unsafe_set_dtype vectorize
+    work_on""".split()  # noqa: SIM905
+)
+"""The methods that a stored trace may call. It may come from anywhere, so it can name no others."""
+
 
 @dataclass(frozen=True, eq=False)
 class BlockRV:
@@ -256,9 +268,7 @@ def _require_list(data: Any) -> list[Any]:
 
 
 def _read_step(handles: dict[str, Handle], names: Any, name: str, args: Any, kwargs: Any, result: Any) -> Step:
-    from treadle.scheduling.schedule import Schedule  # which needs this module
-
-    if not getattr(getattr(Schedule, name, None), "is_step", False) or not all(map(str.isidentifier, kwargs)):
+    if name not in STEP_NAMES or not all(map(str.isidentifier, kwargs)):
         raise ValueError(f"{name!r} with {list(kwargs)} is not a step of a schedule")
 
     def read(value: Any, depth: int) -> Any:

@@ -1,1 +1,1 @@
-"""The primitives, as rewrites of a function."""
+"""The primitives: each with its signature, its example, its conditions and its rewrite."""

@@ -12,7 +12,9 @@ from treadle.ir.expr import COMPARISONS, ONE, ZERO, Binary, Expr, Var, ceildiv, 
 from treadle.ir.stmt import Axis, AxisKind, Block, Body, For, PrimFunc, Stmt
 from treadle.ir.visit import blocks_in, bodies, map_operands, nest, perfect_nest, substitute, substitute_body
 from treadle.scheduling.legality.dataflow import scope_footprint
-from treadle.scheduling.primitives.reduction import decompose_reduction
+from treadle.scheduling.primitives.reduction import with_init_block
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.tree import Refusal, current, path_to, position_of, replaced, unused_name
 
 _TILE_FIRST = "Split the block's loops, and reorder the inner parts innermost."
@@ -24,6 +26,50 @@ class _Division(NamedTuple):
     outer: Axis
     inner: Axis | None
     value: Expr
+
+
+def blockize(state: ScheduleState, target: LoopRV | Sequence[BlockLike], preserve_unit_iters: bool = True) -> BlockRV:
+    """Wraps a loop, or consecutive blocks, in a new block, and returns that.
+
+    A loop must be a perfect nest around one block. The new one, `NAME_o`, has an instance for each tile, and
+    takes over the init.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i, j in T.grid(2, 4):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i * 4 + j)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        sch.blockize(sch.get_loops("B")[1])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(2):
+                with T.block("B_o"):
+                    vi_o = T.axis.spatial(2, i)
+                    for j in range(4):
+                        with T.block("B"):
+                            vi_i = T.axis.spatial(4, j)
+                            B[vi_o * 4 + vi_i] = A[vi_o * 4 + vi_i] * 2.0
+    """
+    if isinstance(target, LoopRV):
+        function, loop = target.function, state.loop(target)
+        func, outer = blockize_loop(state.mod[function], loop, preserve_unit_iters)
+    else:
+        found = list(map(state.block, target))
+        if len({function for function, _ in found}) != 1:
+            raise Refusal("it takes one or more blocks of one function", advice="Give such a list, or a loop.")
+        function = found[0][0]
+        func, outer = _blockize_blocks(state.mod[function], [block for _, block in found])
+    state.commit(function, func)
+    return BlockRV(function, outer.identity)
 
 
 def blockize_loop(func: PrimFunc, loop: For, keep_unit_axes: bool, hoist_init: bool = True) -> tuple[PrimFunc, Block]:
@@ -133,14 +179,14 @@ def _with_init_hoisted(func: PrimFunc, outer: Block, inner: Block) -> PrimFunc:
     """The inner block's init, which is right only in the first tile of a sum, becomes that of the outer block."""
     (loop,) = outer.body
     assert isinstance(loop, For)
-    decomposed, _ = decompose_reduction(func, inner, loop)
+    decomposed, _ = with_init_block(func, inner, loop)
     init = substitute_body(current(decomposed, outer).body[:1], {a.var: ZERO for a in outer.axes_of(AxisKind.REDUCE)})
     func = replaced(func, {inner: (replace(inner, init=()),)})
     outer = current(func, outer)
     return replaced(func, {outer: (replace(outer, init=init),)})
 
 
-def blockize_blocks(func: PrimFunc, blocks: Sequence[Block]) -> tuple[PrimFunc, Block]:
+def _blockize_blocks(func: PrimFunc, blocks: Sequence[Block]) -> tuple[PrimFunc, Block]:
     children = _require_neighbours(func, blocks)
     values: dict[Var, Expr] = {}
     axes = []

@@ -12,7 +12,10 @@ from treadle.ir.stmt import Allocate, Block, Body, For, PrimFunc, Stmt
 from treadle.ir.visit import replace_buffers
 from treadle.scheduling.legality.dataflow import Stretch, scope_footprint
 from treadle.scheduling.primitives.buffers import nth_buffer, with_allocation, with_declarations
+from treadle.scheduling.primitives.operands import buffer_number
 from treadle.scheduling.primitives.stages import copy_stage
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike, BlockRV
 from treadle.scheduling.tree import (
     Refusal,
     current,
@@ -26,6 +29,50 @@ from treadle.scheduling.tree import (
 
 
 def cache_read(
+    state: ScheduleState,
+    block: BlockLike,
+    read_buffer_index: int | str | Buffer,
+    storage_scope: str,
+    consumer_blocks: Sequence[BlockLike] | None = None,
+) -> BlockRV:
+    """Copies the block's n-th input to a new buffer, which its readers use instead. Returns the copying block.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        sch.cache_read("B", 0, "local")
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            A_local = T.alloc_buffer((8,), scope="local")
+            for ax0 in range(8):
+                with T.block("A_local"):
+                    v0 = T.axis.spatial(8, ax0)
+                    A_local[v0] = A[v0]
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A_local[vi] * 2.0
+    """
+    function, found = state.block(block)
+    consumers = [state.block(consumer)[1] for consumer in consumer_blocks or ()]
+    index = buffer_number(state, found, "read_buffer_index", read_buffer_index, write=False)
+    func, copy = _cache_read(state.mod[function], found, index, storage_scope, consumers)
+    state.commit(function, func)
+    return BlockRV(function, copy.identity)
+
+
+def _cache_read(
     func: PrimFunc, block: Block, index: int, storage: str, consumers: Sequence[Block]
 ) -> tuple[PrimFunc, Block]:
     buffer, scope = nth_buffer(block, index, write=False), plain_position(func, block).scope
@@ -52,21 +99,100 @@ def cache_read(
 
 
 def cache_write(
-    func: PrimFunc, block: Block, index: int, storage: str, consumers: Sequence[Block] = ()
-) -> tuple[PrimFunc, Block]:
-    buffer = nth_buffer(block, index, write=True)
-    result, cache, (copy, *_) = _with_write_back(func, block, buffer, storage, always_fill=False)
+    state: ScheduleState,
+    block: BlockLike,
+    write_buffer_index: int | str | Buffer,
+    storage_scope: str,
+    consumer_blocks: Sequence[BlockLike] | None = None,
+) -> BlockRV:
+    """Has the block write its n-th output to a new buffer. Returns the block that copies that back.
+
+    The `consumer_blocks` read the new buffer too, and other consumers the old one.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        sch.cache_write("B", 0, "local")
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            B_local = T.alloc_buffer((8,), scope="local")
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B_local[vi] = A[vi] * 2.0
+            for ax0 in range(8):
+                with T.block("B_local"):
+                    v0 = T.axis.spatial(8, ax0)
+                    B[v0] = B_local[v0]
+    """
+    function, found = state.block(block)
+    func, consumers = state.mod[function], [state.block(consumer)[1] for consumer in consumer_blocks or ()]
+    index = buffer_number(state, found, "write_buffer_index", write_buffer_index, write=True)
+    buffer = nth_buffer(found, index, write=True)
+    result, cache, (copy, *_) = _with_write_back(func, found, buffer, storage_scope, always_fill=False)
     for consumer in dict.fromkeys(consumers):
         result = _reading_cache(result, current(result, consumer), copy, buffer, cache)
-    return with_declarations(func, result, buffer, cache), copy
+    state.commit(function, with_declarations(func, result, buffer, cache))
+    return BlockRV(function, copy.identity)
 
 
-def cache_inplace(func: PrimFunc, block: Block, index: int, storage: str) -> tuple[PrimFunc, Block, Block]:
-    buffer = nth_buffer(block, index, write=False)
-    if not footprint(block).writes(buffer):
-        raise Refusal(f'block "{block.name}" reads {buffer.name}, but does not write it', block)
-    result, cache, (write_back, fill) = _with_write_back(func, block, buffer, storage, always_fill=True)
-    return with_declarations(func, result, buffer, cache), fill, write_back
+def cache_inplace(
+    state: ScheduleState, block: BlockLike, read_buffer_index: int | str | Buffer, storage_scope: str
+) -> list[BlockRV]:
+    """Has a block update a copy of its n-th input. Returns the block that fills that, and the one that empties it.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,), "float32")):
+            for i in range(7):
+                with T.block("sum"):
+                    vi = T.axis.scan(7, i)
+                    A[vi + 1] = A[vi] + A[vi + 1]
+
+    Step::
+
+        sch.cache_inplace("sum", 0, "local")
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,), "float32")):
+            T.func_attr({"scheduled_blocks": ("A_local_fill", "sum", "A_local")})
+            A_local = T.alloc_buffer((8,), "float32", scope="local")
+            for ax0 in range(8):
+                with T.block("A_local_fill"):
+                    v0 = T.axis.spatial(8, ax0)
+                    A_local[v0] = A[v0]
+            for i in range(7):
+                with T.block("sum"):
+                    vi = T.axis.scan(7, i)
+                    A_local[vi + 1] = A_local[vi] + A_local[vi + 1]
+            for ax0 in range(7):
+                with T.block("A_local"):
+                    v0 = T.axis.spatial(8, ax0 + 1)
+                    A[v0] = A_local[v0]
+    """
+    function, found = state.block(block)
+    func = state.mod[function]
+    index = buffer_number(state, found, "read_buffer_index", read_buffer_index, write=False)
+    buffer = nth_buffer(found, index, write=False)
+    if not footprint(found).writes(buffer):
+        raise Refusal(f'block "{found.name}" reads {buffer.name}, but does not write it', found)
+    result, cache, (write_back, fill) = _with_write_back(func, found, buffer, storage_scope, always_fill=True)
+    state.commit(function, with_declarations(func, result, buffer, cache))
+    return [BlockRV(function, fill.identity), BlockRV(function, write_back.identity)]
 
 
 def _with_write_back(

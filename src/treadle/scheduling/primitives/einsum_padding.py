@@ -29,6 +29,8 @@ from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.legality.instances import covers_domain, require_pure
 from treadle.scheduling.primitives.buffers import with_allocation
 from treadle.scheduling.primitives.stages import plain_nest
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike
 from treadle.scheduling.tree import (
     Refusal,
     current,
@@ -39,7 +41,54 @@ from treadle.scheduling.tree import (
 )
 
 
-def pad_einsum(func: PrimFunc, block: Block, factors: Sequence[int]) -> PrimFunc:
+def pad_einsum(state: ScheduleState, block: BlockLike, padding: Sequence[int]) -> None:
+    """Rounds each axis of a block up to a multiple of its entry in `padding`, so that tiles divide it.
+
+    The block then uses copies named `A_pad`, whose extra elements are zeros. Where zeros could change the result of
+    a reduction, as in a maximum or beside an infinite factor, its update skips them.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((3, 7), "float32"), B: T.Buffer((3,), "float32")):
+            for i, k in T.grid(3, 7):
+                with T.block("B"):
+                    vi, vk = T.axis.remap("SR", [i, k])
+                    with T.init():
+                        B[vi] = 0
+                    B[vi] = B[vi] + A[vi, vk]
+
+    Step::
+
+        sch.pad_einsum("B", [4, 8])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((3, 7), "float32"), B: T.Buffer((3,), "float32")):
+            T.func_attr({"scheduled_blocks": ("A_pad", "B", "B_pad")})
+            B_pad = T.alloc_buffer((4,), "float32")
+            A_pad = T.alloc_buffer((4, 8), "float32")
+            for i0, i1 in T.grid(4, 8):
+                with T.block("A_pad"):
+                    v0, v1 = T.axis.remap("SS", [i0, i1])
+                    A_pad[v0, v1] = T.if_then_else(v0 < 3 and v1 < 7, A[v0, v1], T.float32(0.0))
+            for i, k in T.grid(4, 8):
+                with T.block("B"):
+                    vi, vk = T.axis.remap("SR", [i, k])
+                    with T.init():
+                        B_pad[vi] = T.float32(0.0)
+                    B_pad[vi] = B_pad[vi] + A_pad[vi, vk]
+            for i0 in range(3):
+                with T.block("B_pad"):
+                    v0 = T.axis.spatial(3, i0)
+                    B[v0] = B_pad[v0]
+    """
+    function, found = state.block(block)
+    state.commit(function, _pad_einsum(state.mod[function], found, padding))
+
+
+def _pad_einsum(func: PrimFunc, block: Block, factors: Sequence[int]) -> PrimFunc:
     scope = plain_position(func, block).scope
     if len(factors) != len(block.axes) or not all(0 < factor < 2**31 for factor in factors):
         raise Refusal(

@@ -28,10 +28,46 @@ from treadle.scheduling.legality.dataflow import (
 )
 from treadle.scheduling.legality.instances import conditions_to_run, require_pure
 from treadle.scheduling.primitives.buffers import without_buffer
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike
 from treadle.scheduling.tree import Refusal, path_to, plain_position, replaced, statements
 
 
-def compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
+def compute_inline(state: ScheduleState, block: BlockLike) -> None:
+    """Puts a block's formula wherever its result is read, and removes the block and its buffer.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+            for i in range(8):
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi] + 1.0
+
+    Step::
+
+        sch.compute_inline("B")
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = A[vi] * 2.0 + 1.0
+    """
+    function, found = state.block(block)
+    state.commit(function, _compute_inline(state.mod[function], found), mark=False)
+
+
+def _compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
     scope = plain_position(func, block).scope
     found = scope_footprint(func, scope)
     store = _require_formula(found, block)
@@ -63,7 +99,41 @@ def compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
     return without_buffer(replaced(result, {block: ()}), store.buffer)
 
 
-def reverse_compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
+def reverse_compute_inline(state: ScheduleState, block: BlockLike) -> None:
+    """Has a block's producer compute its result directly, and removes the block and the buffer between them.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+            for i in range(8):
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi] + 1.0
+
+    Step::
+
+        sch.reverse_compute_inline("C")
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = A[vi] * 2.0 + 1.0
+    """
+    function, found = state.block(block)
+    state.commit(function, _reverse_compute_inline(state.mod[function], found), mark=False)
+
+
+def _reverse_compute_inline(func: PrimFunc, block: Block) -> PrimFunc:
     scope = plain_position(func, block).scope
     found = scope_footprint(func, scope)
     load, producer = _sole_producer(found, block, _require_formula(found, block))

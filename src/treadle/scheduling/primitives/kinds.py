@@ -5,16 +5,103 @@ from dataclasses import replace
 from treadle.analysis.dependence import races
 from treadle.analysis.structure import accumulations
 from treadle.ir.stmt import For, LoopKind, PrimFunc
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import LoopRV
 from treadle.scheduling.tree import Refusal, replaced
 
 
-def set_kind(func: PrimFunc, loop: For, kind: LoopKind) -> PrimFunc:
+def parallel(state: ScheduleState, loop: LoopRV) -> None:
+    """Shares a loop's iterations among threads.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        sch.parallel(sch.get_loops("B")[0])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in T.parallel(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+    """
+    _set_kind(state, loop, LoopKind.PARALLEL)
+
+
+def vectorize(state: ScheduleState, loop: LoopRV) -> None:
+    """Runs a loop of constant extent in vector lanes, in as many vectors as that takes.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        sch.vectorize(sch.get_loops("B")[0])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in T.vectorized(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+    """
+    _set_kind(state, loop, LoopKind.VECTORIZED)
+
+
+def unroll(state: ScheduleState, loop: LoopRV) -> None:
+    """Writes out each iteration of a loop of constant extent.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        sch.unroll(sch.get_loops("B")[0])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in T.unroll(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+    """
+    _set_kind(state, loop, LoopKind.UNROLLED)
+
+
+def _set_kind(state: ScheduleState, loop: LoopRV, kind: LoopKind) -> None:
+    found, func = state.loop(loop), state.mod[loop.function]
     if kind in (LoopKind.VECTORIZED, LoopKind.UNROLLED):
-        require_constant_extent(loop)
-    new = replace(loop, kind=kind, thread=None)
+        require_constant_extent(found)
+    new = replace(found, kind=kind, thread=None)
     if new.is_concurrent:
-        require_independent_iterations(func, loop)
-    return replaced(func, {loop: (new,)})
+        require_independent_iterations(func, found)
+    state.commit(loop.function, replaced(func, {found: (new,)}), moves_work=False)
 
 
 def require_constant_extent(loop: For) -> None:

@@ -2,24 +2,90 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from treadle.analysis.accesses import footprint
 from treadle.analysis.sites import Range, analyzer_for, axis_ranges, lies_within
 from treadle.analysis.structure import accumulations
 from treadle.ir.expr import ZERO, Address, Buffer, Expr
+from treadle.ir.graph import Graph, KernelCall
 from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, Body, Evaluate, PrimFunc, Stmt
 from treadle.ir.visit import map_expressions, nest, redirect_accesses, same, subexpressions, substitute_body
 from treadle.scheduling.index_map import IndexMap
 from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.legality.images import image_of, is_one_to_one, shape_holding
 from treadle.scheduling.legality.instances import covers_domain, require_pure
-from treadle.scheduling.primitives.buffers import with_declarations
+from treadle.scheduling.primitives.buffers import nth_buffer, with_declarations
 from treadle.scheduling.primitives.gaps import PadValue, with_filled_gaps
+from treadle.scheduling.primitives.operands import buffer_use, read_index_map, read_pad_value
 from treadle.scheduling.primitives.stages import loops_over
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike
 from treadle.scheduling.tree import Refusal, own_loops, plain_position, replaced, statements
 
 
 def transform_layout(
+    state: ScheduleState,
+    block: BlockLike,
+    buffer: tuple[str, int] | str | Buffer,
+    index_map: Callable[..., Any],
+    pad_value: int | float | Callable[..., Any] | None = None,
+    *,
+    assume_injective_transform: bool = False,
+) -> None:
+    """Stores each element of a buffer at `index_map(*indices)`. Gaps in the new shape are never read.
+
+    `buffer` is ("read", n) or ("write", n), or one of the block's buffers or its name. After `cache_read`, this
+    packs weights: a copy that reads only constants runs once, when the model is compiled.
+
+    If the function writes the buffer, it fills the gaps with `pad_value`: a number, or a function of the new
+    indices. Nothing is assumed: `assume_injective_transform` has the map tried on every element instead of proved.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+            for i in range(8):
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi] + 1.0
+
+    Step::
+
+        sch.transform_layout("B", ("write", 0), lambda i: (i % 2, i // 2))
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((2, 4))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi % 2, vi // 2] = A[vi] * 2.0
+            for i in range(8):
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi % 2, vi // 2] + 1.0
+    """
+    function, found = state.block(block)
+    func, (write, index) = state.mod[function], buffer_use(state, found, buffer)
+    target = nth_buffer(found, index, write)
+    if target in func.buffers and _is_called(state, function):
+        raise Refusal(f"{target.name} is a parameter, and the graph that calls {function} fixes its layout", found)
+    mapping = read_index_map(state, function, found, index_map, len(target.shape))
+    padding = read_pad_value(state, function, found, pad_value, target.dtype, len(mapping.indices))
+    state.commit(function, _transform_layout(func, found, target, mapping, padding, assume_injective_transform))
+    if target in func.buffers:
+        state.layouts += ((function, func.params.index(target), mapping),)
+
+
+def _transform_layout(
     func: PrimFunc,
     block: Block,
     buffer: Buffer,
@@ -43,6 +109,12 @@ def transform_layout(
     if set(func.implicit_sizes) != set(result.implicit_sizes):
         raise Refusal(f"a symbolic size would no longer follow from the shape of {buffer.name}", block)
     return result
+
+
+def _is_called(state: ScheduleState, function: str) -> bool:
+    graphs = (func for func in state.mod.functions.values() if isinstance(func, Graph))
+    calls = (binding.call for graph in graphs for binding in graph.all_bindings)
+    return any(isinstance(call, KernelCall) and call.kernel == function for call in calls)
 
 
 def _box(index_map: IndexMap, shape: Sequence[Expr]) -> tuple[Range, ...]:
@@ -79,7 +151,37 @@ def require_plain_accesses(func: PrimFunc, block: Block, buffer: Buffer) -> None
             raise Refusal(reason, access.site.path[-1], "Clamp the index, or guard the access.")
 
 
-def transform_block_layout(func: PrimFunc, block: Block, index_map: IndexMap) -> PrimFunc:
+def transform_block_layout(state: ScheduleState, block: BlockLike, index_map: Callable[..., Any]) -> None:
+    """Gives a block the axes `index_map(*axes)`, one to one with its old ones, and a new loop for each.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for i, j in T.grid(4, 6):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vi, vj] * 2.0
+
+    Step::
+
+        sch.transform_block_layout("B", lambda i, j: (i * 6 + j,))
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for ax0 in range(24):
+                with T.block("B"):
+                    v0 = T.axis.spatial(24, ax0)
+                    B[v0 // 6, v0 % 6] = A[v0 // 6, v0 % 6] * 2.0
+    """
+    function, found = state.block(block)
+    mapping = read_index_map(state, function, found, index_map, len(found.axes))
+    state.commit(function, _transform_block_layout(state.mod[function], found, mapping))
+
+
+def _transform_block_layout(func: PrimFunc, block: Block, index_map: IndexMap) -> PrimFunc:
     position, loops = plain_position(func, block), own_loops(func, block)
     found, depth = scope_footprint(func, position.scope), len(position.loops) - len(loops)
     require_pure(found, block)
@@ -103,16 +205,42 @@ def transform_block_layout(func: PrimFunc, block: Block, index_map: IndexMap) ->
     return replaced(func, {(loops[0] if loops else block): nest(new_loops, (new,))})
 
 
-def reorder_axes(func: PrimFunc, block: Block, order: Sequence[int]) -> PrimFunc:
-    if sorted(order) != list(range(len(block.axes))):
-        reason = f'{list(order)} is not an order of the {len(block.axes)} axes of block "{block.name}"'
-        raise Refusal(reason, block, "Give each position once, counting from 0.")
-    axes = tuple(block.axes[position] for position in order)
+def reorder_block_iter_var(state: ScheduleState, block: BlockLike, new_order: Sequence[int]) -> None:
+    """Lists a block's axes in another order, given by their old positions. Its loops stay as they are.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for i, j in T.grid(4, 6):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vi, vj] * 2.0
+
+    Step::
+
+        sch.reorder_block_iter_var("B", [1, 0])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for i, j in T.grid(4, 6):
+                with T.block("B"):
+                    vj, vi = T.axis.remap("SS", [j, i])
+                    B[vi, vj] = A[vi, vj] * 2.0
+    """
+    function, found = state.block(block)
+    if sorted(new_order) != list(range(len(found.axes))):
+        reason = f'{list(new_order)} is not an order of the {len(found.axes)} axes of block "{found.name}"'
+        raise Refusal(reason, found, "Give each position once, counting from 0.")
+    axes = tuple(found.axes[position] for position in new_order)
     for index, axis in enumerate(axes):
         for later in axes[index:]:
             if later.var in axis.start.vars | axis.extent.vars:
-                raise Refusal(f"the domain of {axis.var.name} uses {later.var.name}", block, "Keep those two in order.")
-    return replaced(func, {block: (replace(block, axes=axes),)})
+                raise Refusal(f"the domain of {axis.var.name} uses {later.var.name}", found, "Keep those two in order.")
+    result = replaced(state.mod[function], {found: (replace(found, axes=axes),)})
+    state.commit(function, result, mark=False, moves_work=False)
 
 
 def _require_free_order(block: Block, keeps_order: bool) -> None:

@@ -1,4 +1,4 @@
-"""Primitives that reshape a loop nest: split, fuse and reorder."""
+"""Primitives that reshape a loop nest: split, fuse, reorder, tile and add_unit_loop."""
 
 import itertools
 import math
@@ -12,10 +12,52 @@ from treadle.ir.expr import ONE, TRUE, ZERO, Expr, Var, as_index, ceildiv, conju
 from treadle.ir.stmt import Block, Body, For, If, LoopKind, PrimFunc, Stmt
 from treadle.ir.visit import nest, substitute_body, updated
 from treadle.scheduling.legality.sums import require_init_first
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike, LoopRV
 from treadle.scheduling.tree import Refusal, find, path_to, replaced
 
 
-def split(func: PrimFunc, loop: For, factors: Sequence[int | None]) -> tuple[PrimFunc, list[Var]]:
+def split(
+    state: ScheduleState,
+    loop: LoopRV,
+    factors: Sequence[int | None],
+    preserve_unit_iters: bool = True,
+    disable_predication: bool = False,
+) -> list[LoopRV]:
+    """Makes a nest of one loop. One factor may be None. If they overshoot, the blocks inside get a predicate.
+
+    That is left out wherever it is proved to be true, and nowhere else, whatever `disable_predication` says.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        sch.split(sch.get_loops("B")[0], [None, 3])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i_0, i_1 in T.grid(3, 3):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i_0 * 3 + i_1)
+                    T.where(i_0 * 3 + i_1 < 8)
+                    B[vi] = A[vi] * 2.0
+    """
+    found = state.loop(loop)
+    func, parts = _split(state.mod[loop.function], found, factors)
+    state.commit(loop.function, func)
+    return [LoopRV(loop.function, part) for part in parts]
+
+
+def _split(func: PrimFunc, loop: For, factors: Sequence[int | None]) -> tuple[PrimFunc, list[Var]]:
     _require_plain(loop)
     extents = _split_extents(loop, factors)
     parts = [Var(f"{loop.var.name}_{number}") for number in range(len(extents))]
@@ -52,7 +94,34 @@ def lengthened(func: PrimFunc, var: Var, before: int, after: int) -> PrimFunc:
     return replaced(func, {loop: (replace(loop, start=start, extent=extent, body=body),)})
 
 
-def fuse(func: PrimFunc, loops: Sequence[For]) -> tuple[PrimFunc, Var]:
+def fuse(state: ScheduleState, *nest: LoopRV, preserve_unit_iters: bool = True) -> LoopRV:
+    """Makes one loop of perfectly nested ones.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for i, j in T.grid(4, 6):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vi, vj] * 2.0
+
+    Step::
+
+        sch.fuse(*sch.get_loops("B"))
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for i_j_fused in range(24):
+                with T.block("B"):
+                    vi = T.axis.spatial(4, i_j_fused // 6)
+                    vj = T.axis.spatial(6, i_j_fused % 6)
+                    B[vi, vj] = A[vi, vj] * 2.0
+    """
+    function = state.function_of(nest)
+    loops = [state.loop(loop, function) for loop in nest]
     for outer, inner in itertools.pairwise(loops):
         if outer.body != (inner,):
             advice = "Give neighbouring loops, the outermost first, with nothing else between them."
@@ -68,10 +137,44 @@ def fuse(func: PrimFunc, loops: Sequence[For]) -> tuple[PrimFunc, Var]:
         digit = fused // product(extents[index + 1 :])
         values[loop.var] = (digit % extents[index] if index else digit) + loop.start
     new = For(fused, simplify(product(extents)), substitute_body(loops[-1].body, values))
-    return replaced(func, {loops[0]: (new,)}), fused
+    state.commit(function, replaced(state.mod[function], {loops[0]: (new,)}))
+    return LoopRV(function, fused)
 
 
-def reorder(func: PrimFunc, ordered: Sequence[For]) -> PrimFunc:
+def reorder(state: ScheduleState, *ordered_loops: LoopRV) -> None:
+    """Puts loops of one perfect nest in this order. Those not named keep their places.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for i, j in T.grid(4, 6):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vi, vj] * 2.0
+
+    Step::
+
+        i, j = sch.get_loops("B")
+        sch.reorder(j, i)
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for j, i in T.grid(6, 4):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vi, vj] * 2.0
+    """
+    if not ordered_loops:
+        return
+    function = state.function_of(ordered_loops)
+    ordered = [state.loop(loop, function) for loop in ordered_loops]
+    state.commit(function, _reorder(state.mod[function], ordered))
+
+
+def _reorder(func: PrimFunc, ordered: Sequence[For]) -> PrimFunc:
     if len(set(ordered)) != len(ordered):
         raise Refusal("a loop is given twice", max(ordered, key=ordered.count), "Name each loop once.")
     old = _chain(func, ordered)
@@ -87,17 +190,49 @@ def reorder(func: PrimFunc, ordered: Sequence[For]) -> PrimFunc:
     return replaced(func, {old[0]: nest(new, old[-1].body)})
 
 
-def tile(func: PrimFunc, loops: Sequence[For], factors: Sequence[int]) -> tuple[PrimFunc, list[Var]]:
+def tile(state: ScheduleState, loops: Sequence[LoopRV], factors: Sequence[int]) -> list[LoopRV]:
+    """Splits each loop by its factor, and puts the outer parts before the inner. Returns them in that order.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for i, j in T.grid(4, 6):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vi, vj] * 2.0
+
+    Step::
+
+        sch.tile(sch.get_loops("B"), [2, 3])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for i_0, j_0, i_1, j_1 in T.grid(2, 2, 2, 3):
+                with T.block("B"):
+                    vi = T.axis.spatial(4, i_0 * 2 + i_1)
+                    vj = T.axis.spatial(6, j_0 * 3 + j_1)
+                    B[vi, vj] = A[vi, vj] * 2.0
+    """
+    function = state.function_of(loops)
+    func, parts = _tile(state.mod[function], [state.loop(loop, function) for loop in loops], factors)
+    state.commit(function, func)
+    return [LoopRV(function, part) for part in parts]
+
+
+def _tile(func: PrimFunc, loops: Sequence[For], factors: Sequence[int]) -> tuple[PrimFunc, list[Var]]:
     if len(factors) != len(loops) or len(set(loops)) != len(loops):
         raise Refusal("it takes different loops, and as many factors", loops[0], "Give for example [i, j], [8, 16].")
     _chain(func, loops)
     pairs = []
     for loop, factor in zip(loops, factors):
-        func, pair = split(func, _loop_of(func, loop.var), [None, factor])
+        func, pair = _split(func, _loop_of(func, loop.var), [None, factor])
         pairs.append(pair)
     order = [var for level in zip(*pairs) for var in level]
     try:
-        return reorder(func, [_loop_of(func, var) for var in order]), order
+        return _reorder(func, [_loop_of(func, var) for var in order]), order
     except Refusal as refusal:  # it points at a loop that the user never had
         raise Refusal(refusal.reason, loops[0], refusal.advice) from None
 
@@ -108,9 +243,35 @@ def _loop_of(func: PrimFunc, var: Var) -> For:
     return path[-1]
 
 
-def add_unit_loop(func: PrimFunc, stmt: Stmt) -> tuple[PrimFunc, Var]:
-    loop = For(Var("u"), ONE, (stmt,))
-    return replaced(func, {stmt: (loop,)}), loop.var
+def add_unit_loop(state: ScheduleState, block_or_loop: BlockLike | LoopRV) -> LoopRV:
+    """Puts a loop of one iteration around a block or a loop.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        sch.add_unit_loop("B")
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i, u in T.grid(8, 1):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+    """
+    function, found = state.block_or_loop(block_or_loop)
+    unit = For(Var("u"), ONE, (found,))
+    state.commit(function, replaced(state.mod[function], {found: (unit,)}))
+    return LoopRV(function, unit.var)
 
 
 def _require_same_results(func: PrimFunc, loops: Sequence[For], order: Sequence[int]) -> None:

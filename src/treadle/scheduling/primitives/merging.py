@@ -11,18 +11,56 @@ from treadle.arith.analyzer import equal
 from treadle.ir.expr import Expr, Var
 from treadle.ir.stmt import Body, For, LoopKind, PrimFunc, Stmt
 from treadle.ir.visit import bodies, nest, substitute, substitute_body
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import LoopRV
 from treadle.scheduling.tree import Refusal, path_to, replaced
 
 
-def merge(func: PrimFunc, loops: Sequence[For]) -> tuple[PrimFunc, Var]:
-    siblings, nests = _side_by_side(func, loops)
+def merge(state: ScheduleState, *siblings: LoopRV) -> LoopRV:
+    """Makes one loop of several with the same range, and so of the loops around them. Bodies keep their order.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+            for i in range(8):
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi] + 1.0
+
+    Step::
+
+        sch.merge(sch.get_loops("B")[0], sch.get_loops("C")[0])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i_m in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i_m)
+                    B[vi] = A[vi] * 2.0
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i_m)
+                    C[vi] = B[vi] + 1.0
+    """
+    function = state.function_of(siblings)
+    func, loops = state.mod[function], [state.loop(loop, function) for loop in siblings]
+    body, nests = _side_by_side(func, loops)
     merged, parts = _common_loops(nests)
     tops = [each[0] for each in nests]
-    place = _meeting_place(func, siblings, tops)
+    place = _meeting_place(func, body, tops)
     changes: dict[Stmt, Body] = dict.fromkeys(tops, ())
     result = replaced(func, {**changes, place: nest(merged, tuple(itertools.chain(*parts)))})
     _require_same_order(result, merged, parts)
-    return result, merged[-1].var
+    state.commit(function, result)
+    return LoopRV(function, merged[-1].var)
 
 
 def _side_by_side(func: PrimFunc, loops: Sequence[For]) -> tuple[Body, list[list[For]]]:

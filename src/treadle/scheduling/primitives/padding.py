@@ -24,10 +24,50 @@ from treadle.ir.stmt import Block, Body, For, PrimFunc, Stmt, Store
 from treadle.ir.visit import nest, substitute, substitution, with_fresh_definitions
 from treadle.scheduling.legality.dataflow import require_sole_writer, scope_footprint
 from treadle.scheduling.legality.instances import require_pure
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.tree import Refusal, own_loops, plain_position, replaced, replaced_in, statements, unused_name
 
 
-def decompose_padding(func: PrimFunc, block: Block, loop: For) -> tuple[PrimFunc, Block]:
+def decompose_padding(state: ScheduleState, block: BlockLike, loop: LoopRV) -> BlockRV:
+    """Writes a padding block's constant everywhere, just before `loop`, and leaves the block only the interior.
+
+    Returns the new block, `NAME_pad_const`.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,), "float32"), B: T.Buffer((12,), "float32")):
+            for i in range(12):
+                with T.block("B"):
+                    vi = T.axis.spatial(12, i)
+                    B[vi] = T.if_then_else(2 <= vi and vi < 10, A[vi - 2], 0)
+
+    Step::
+
+        sch.decompose_padding("B", sch.get_loops("B")[0])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,), "float32"), B: T.Buffer((12,), "float32")):
+            T.func_attr({"scheduled_blocks": ("B_pad_const", "B")})
+            for i in range(12):
+                with T.block("B_pad_const"):
+                    vi = T.axis.spatial(12, i)
+                    B[vi] = T.float32(0.0)
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi + 2] = A[vi]
+    """
+    function, found = state.block(block)
+    func, fill = _decompose_padding(state.mod[function], found, state.loop(loop, function))
+    state.commit(function, func)
+    return BlockRV(function, fill.identity)
+
+
+def _decompose_padding(func: PrimFunc, block: Block, loop: For) -> tuple[PrimFunc, Block]:
     position = plain_position(func, block)
     if loop not in position.loops:
         raise Refusal(f'loop {loop.var.name} is not around block "{block.name}"', loop, "Choose one from get_loops.")

@@ -8,20 +8,57 @@ from treadle.arith.analyzer import prove, simplify
 from treadle.ir.expr import ZERO, Expr, Var, maximum, minimum
 from treadle.ir.stmt import Axis, AxisKind, Block, For, PrimFunc, Stmt
 from treadle.ir.visit import blocks_in, map_statements, substitute_body, with_fresh_definitions
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import LoopRV
 from treadle.scheduling.tree import Refusal, replaced, unused_name
 
 
-def loop_partition(func: PrimFunc, loop: For, factors: Sequence[int | None]) -> tuple[PrimFunc, list[Var]]:
-    _require_unmarked(loop)
-    stem = "".join(f"{block.name}_" for block in blocks_in(loop.body)[:1]) + loop.var.name
+def loop_partition(
+    state: ScheduleState, loop: LoopRV, factors: Sequence[int | None], preserve_unit_iters: bool = True
+) -> list[LoopRV]:
+    """Cuts a loop into consecutive ones of these lengths. What is left goes to a None, or else to a last loop.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        sch.loop_partition(sch.get_loops("B")[0], [None, 3])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            with T.block("B_i_common"):
+                with T.block("B_i0_partition"):
+                    for i0 in range(5):
+                        with T.block("B_i0"):
+                            vi = T.axis.spatial(5, i0)
+                            B[vi] = A[vi] * 2.0
+                with T.block("B_i1_partition"):
+                    for i1 in range(5, 8):
+                        with T.block("B_i1"):
+                            vi = T.axis.spatial((5, 8), i1)
+                            B[vi] = A[vi] * 2.0
+    """
+    found, func = state.loop(loop), state.mod[loop.function]
+    _require_unmarked(found)
+    stem = "".join(f"{block.name}_" for block in blocks_in(found.body)[:1]) + found.var.name
     parts = [
-        _part(func, loop, Var(f"{loop.var.name}{number}"), simplify(loop.start + begin), simplify(end - begin))
-        for number, (begin, end) in enumerate(itertools.pairwise(_cuts(loop, factors)))
+        _part(func, found, Var(f"{found.var.name}{number}"), simplify(found.start + begin), simplify(end - begin))
+        for number, (begin, end) in enumerate(itertools.pairwise(_cuts(found, factors)))
     ]
     # Each part is a scope, in which its blocks are still the only writers of their buffers.
     scopes = (Block(unused_name(func, f"{stem}{n}_partition"), (), (part,)) for n, part in enumerate(parts))
     common = Block(unused_name(func, f"{stem}_common"), (), tuple(scopes))
-    return replaced(func, {loop: (common,)}), [part.var for part in parts]
+    state.commit(loop.function, replaced(func, {found: (common,)}))
+    return [LoopRV(loop.function, part.var) for part in parts]
 
 
 def _require_unmarked(loop: For) -> None:

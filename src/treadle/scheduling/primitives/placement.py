@@ -16,12 +16,65 @@ from treadle.ir.visit import same, substitution
 from treadle.scheduling.legality.dataflow import SEPARATE_BUFFERS, Stretch, require_intermediate, require_sole_writer
 from treadle.scheduling.legality.instances import conditions_to_run, covers_domain, require_pure
 from treadle.scheduling.legality.sums import last_terms, loops_feeding
+from treadle.scheduling.primitives.inlining import compute_inline
 from treadle.scheduling.primitives.loops import lengthened
 from treadle.scheduling.primitives.moves import Move, unclamped, with_conditions
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import AT_ROOT, INLINED, BlockLike, LoopRV
 from treadle.scheduling.tree import Refusal, current, path_to
 
 
-def compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops: bool, index: int) -> PrimFunc:
+def compute_at(
+    state: ScheduleState, block: BlockLike, loop: LoopRV, preserve_unit_loops: bool = False, index: int = -1
+) -> None:
+    """Moves a producer into a loop of its consumers, to compute just what each iteration needs.
+
+    Its buffer then shrinks to that, and is private to a thread. `index` is its place in the loop's body: -1 is
+    the last that is legal, and -2 the first.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+            for i in range(8):
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi] + 1.0
+
+    Step::
+
+        sch.compute_at("B", sch.get_loops("C")[0])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi] + 1.0
+    """
+    function, found = state.block(block)
+    state.require_own(loop)
+    if loop.var is AT_ROOT:
+        return
+    if loop.var is INLINED:
+        compute_inline(state, block)
+        return
+    target = state.loop(loop, function)
+    state.commit(function, _compute_at(state.mod[function], found, target, preserve_unit_loops, index))
+
+
+def _compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops: bool, index: int) -> PrimFunc:
     move = Move(func, block, loop)
     block = move.block
     for buffer in move.outputs:
@@ -50,7 +103,49 @@ def _place_producer(move: Move, loops: Sequence[For], moved: Block, reads: Seque
     return result
 
 
-def reverse_compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops: bool, index: int) -> PrimFunc:
+def reverse_compute_at(
+    state: ScheduleState, block: BlockLike, loop: LoopRV, preserve_unit_loops: bool = False, index: int = -1
+) -> None:
+    """Moves a consumer into a loop of its producers, to use just what each iteration has finished.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+            for i in range(8):
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi] + 1.0
+
+    Step::
+
+        sch.reverse_compute_at("C", sch.get_loops("B")[0])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi] + 1.0
+    """
+    function, found = state.block(block)
+    target = state.loop(loop, function)
+    func = _reverse_compute_at(state.mod[function], found, target, preserve_unit_loops, index)
+    state.commit(function, func)
+
+
+def _reverse_compute_at(func: PrimFunc, block: Block, loop: For, keep_unit_loops: bool, index: int) -> PrimFunc:
     move = Move(func, block, loop)
     writes = [access for access in move.found.inside(loop) if access.is_write and access.buffer in move.inputs]
     if not writes or writes[0].position >= move.instance.position:

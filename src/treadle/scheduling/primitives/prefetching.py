@@ -30,6 +30,8 @@ from treadle.ir.stmt import Block, Body, Evaluate, For, If, Let, LoopKind, PrimF
 from treadle.ir.visit import substitute
 from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.primitives.buffers import nth_buffer
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike, LoopRV
 from treadle.scheduling.tree import Refusal, plain_position, replaced, replaced_in
 
 _LINE_BYTES = 64
@@ -40,7 +42,51 @@ _LEAST_USES = 3
 """What meets fewer rows than this is read at the speed of memory, and streams faster with no requests ahead of it."""
 
 
-def prefetch(func: PrimFunc, block: Block, index: int, loop: For, at: For, offset: int) -> PrimFunc:
+def prefetch(
+    state: ScheduleState,
+    block: BlockLike,
+    read_buffer_index: int,
+    loop: LoopRV,
+    at: LoopRV | None = None,
+    offset: int = 1,
+) -> None:
+    """While one iteration of `loop` runs, fetches what the block reads of its n-th input `offset` iterations on.
+
+    That must be contiguous. The requests are made in the body of `at`, a loop further in, spread evenly over its
+    iterations and those of the loops between; at most 16 cache lines each time. Where a symbolic size leaves an
+    unrolled tile fewer than three rows, that tile makes none.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for i, j in T.grid(4, 6):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vi, vj] * 2.0
+
+    Step::
+
+        sch.prefetch("B", 0, sch.get_loops("B")[0])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4, 6))):
+            for i in range(4):
+                T.evaluate(T.prefetch(T.address_of(A[i + 1, 0]), 0))
+                for j in range(6):
+                    with T.block("B"):
+                        vi, vj = T.axis.remap("SS", [i, j])
+                        B[vi, vj] = A[vi, vj] * 2.0
+    """
+    function, found = state.block(block)
+    outer, inner = state.loop(loop, function), state.loop(at or loop, function)
+    func = _prefetch(state.mod[function], found, read_buffer_index, outer, inner, offset)
+    state.commit(function, func, moves_work=False)
+
+
+def _prefetch(func: PrimFunc, block: Block, index: int, loop: For, at: For, offset: int) -> PrimFunc:
     buffer, position = nth_buffer(block, index, write=False), plain_position(func, block)
     _require_nested(block, position.loops, loop, at)
     if abs(offset) >= 2**31:

@@ -23,6 +23,8 @@ from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.legality.instances import require_pure, require_static_instances
 from treadle.scheduling.legality.sums import first_term, loops_feeding, require_init_first, starts_with_init
 from treadle.scheduling.primitives.buffers import with_allocation
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.tree import Refusal, own_loops, plain_position, replaced, replaced_in, unused_name
 
 _KEEP_APART = "Do this before fusing a spatial loop with a reduce loop."
@@ -31,7 +33,45 @@ _Partials = Sequence[tuple[Accumulation, Load]]
 """Each result of a block, with the element that holds a partial one."""
 
 
-def decompose_reduction(func: PrimFunc, block: Block, loop: For) -> tuple[PrimFunc, Block]:
+def decompose_reduction(state: ScheduleState, block: BlockLike, loop: LoopRV) -> BlockRV:
+    """Moves a reduction's init to a block just before `loop`, and returns that. The rest becomes `NAME_update`.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4,))):
+            for i, k in T.grid(4, 6):
+                with T.block("B"):
+                    vi, vk = T.axis.remap("SR", [i, k])
+                    with T.init():
+                        B[vi] = 0.0
+                    B[vi] = B[vi] + A[vi, vk]
+
+    Step::
+
+        sch.decompose_reduction("B", sch.get_loops("B")[1])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4,))):
+            for i in range(4):
+                with T.block("B_init"):
+                    vi = T.axis.spatial(4, i)
+                    B[vi] = 0.0
+                for k in range(6):
+                    with T.block("B_update"):
+                        vi, vk = T.axis.remap("SR", [i, k])
+                        B[vi] = B[vi] + A[vi, vk]
+    """
+    function, found = state.block(block)
+    func, init = with_init_block(state.mod[function], found, state.loop(loop, function))
+    state.commit(function, func)
+    return BlockRV(function, init.identity)
+
+
+def with_init_block(func: PrimFunc, block: Block, loop: For) -> tuple[PrimFunc, Block]:
+    """The function with the init in a block of its own before `loop`, and that block."""
     position = plain_position(func, block)
     _require_init_inside(block, loop, position.loops)
     found, loops = scope_footprint(func, position.scope), position.loops[position.loops.index(loop) :]
@@ -139,7 +179,49 @@ def _require_init_at_start(found: Footprint, block: Block, loops: Sequence[For],
         raise Refusal(reason, block, "Bind each reduce axis to loops that count up from its start.")
 
 
-def rfactor(func: PrimFunc, loop: For, factor_axis: int) -> tuple[PrimFunc, Block]:
+def rfactor(state: ScheduleState, loop: LoopRV, factor_axis: int) -> BlockRV:
+    """Keeps one partial result for each iteration of a reduce loop, which can then be parallel or vectorised.
+
+    They lie along `factor_axis` of a new buffer. Returns their block; the old one now combines them.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4,))):
+            for i, k in T.grid(4, 6):
+                with T.block("B"):
+                    vi, vk = T.axis.remap("SR", [i, k])
+                    with T.init():
+                        B[vi] = 0.0
+                    B[vi] = B[vi] + A[vi, vk]
+
+    Step::
+
+        sch.rfactor(sch.get_loops("B")[1], 0)
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), B: T.Buffer((4,))):
+            B_rf = T.alloc_buffer((6, 4))
+            for i, k in T.grid(4, 6):
+                with T.block("B_rf"):
+                    vk, vi = T.axis.remap("SS", [k, i])
+                    B_rf[vk, vi] = A[vi, vk]
+            for i, k in T.grid(4, 6):
+                with T.block("B"):
+                    vk, vi = T.axis.remap("RS", [k, i])
+                    with T.init():
+                        B[vi] = 0.0
+                    B[vi] = B[vi] + B_rf[vk, vi]
+    """
+    found = state.loop(loop)
+    func, partial = _rfactor(state.mod[loop.function], found, factor_axis)
+    state.commit(loop.function, func)
+    return BlockRV(loop.function, partial.identity)
+
+
+def _rfactor(func: PrimFunc, loop: For, factor_axis: int) -> tuple[PrimFunc, Block]:
     block, folds = _require_accumulating_block(loop)
     position, loops = plain_position(func, block), own_loops(func, block)
     found = scope_footprint(func, position.scope)

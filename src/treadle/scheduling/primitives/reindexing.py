@@ -1,7 +1,8 @@
 """Primitives that stage a buffer through a copy which is indexed by a block's own axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from treadle.analysis.accesses import footprint
 from treadle.analysis.coverage import is_always_fresh
@@ -11,28 +12,146 @@ from treadle.arith.inverse import left_inverse
 from treadle.ir.expr import ONE, Buffer, Expr, Load, Var, conjunction, conjuncts
 from treadle.ir.stmt import AxisKind, Block, Body, For, LoopKind, PrimFunc, Store
 from treadle.ir.visit import nest, redirect_accesses, same, substitution, with_fresh_definitions
-from treadle.scheduling.index_map import IndexMap
 from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.legality.images import image_of
 from treadle.scheduling.legality.instances import require_within_domain
 from treadle.scheduling.primitives.buffers import nth_buffer, with_allocation, with_declarations
 from treadle.scheduling.primitives.caching import owning_depth
+from treadle.scheduling.primitives.operands import buffer_use, read_index_map
 from treadle.scheduling.primitives.stages import loops_over
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike, BlockRV
 from treadle.scheduling.tree import Refusal, plain_position, replaced, replaced_in, statements, unused_name
 
 
-def reindex(func: PrimFunc, block: Block, index: int, write: bool) -> tuple[PrimFunc, Block]:
-    staging = _Staging(func, block, index, write)
-    indices = tuple(axis.var - axis.start for axis in block.axes if any(axis.var in i.vars for i in staging.indices))
-    return staging.through("reindex", staging.buffer.scope, indices, like_block=staging.depth > 0)
+def reindex(state: ScheduleState, block: BlockLike, buffer: tuple[str, int] | str | Buffer) -> BlockRV:
+    """Has the block index a copy of a buffer by its axes alone, in their order. Returns the copying block.
+
+    `buffer` is ("read", n) or ("write", n), or one of the block's buffers or its name. The block must use it at one
+    place. On a convolution's input, this is im2col.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 8), "float32"), B: T.Buffer((8, 4), "float32")):
+            for i, j in T.grid(8, 4):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vj, vi] * 2
+
+    Step::
+
+        sch.reindex("B", ("read", 0))
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 8), "float32"), B: T.Buffer((8, 4), "float32")):
+            T.func_attr({"scheduled_blocks": ("A_reindex", "B")})
+            A_reindex = T.alloc_buffer((8, 4), "float32")
+            for ax0, ax1 in T.grid(8, 4):
+                with T.block("A_reindex"):
+                    vi, vj = T.axis.remap("SS", [ax0, ax1])
+                    A_reindex[vi, vj] = A[vj, vi]
+            for i, j in T.grid(8, 4):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A_reindex[vi, vj] * T.float32(2.0)
+    """
+    function, found = state.block(block)
+    func, (write, index) = state.mod[function], buffer_use(state, found, buffer)
+    staging = _Staging(func, found, index, write)
+    indices = tuple(axis.var - axis.start for axis in found.axes if any(axis.var in i.vars for i in staging.indices))
+    result, copy = staging.through("reindex", staging.buffer.scope, indices, like_block=staging.depth > 0)
+    state.commit(function, result)
+    return BlockRV(function, copy.identity)
 
 
-def reindex_cache(
-    func: PrimFunc, block: Block, index: int, write: bool, storage: str, index_map: IndexMap
-) -> tuple[PrimFunc, Block]:
+def reindex_cache_read(
+    state: ScheduleState, block: BlockLike, read_buffer_index: int, storage_scope: str, index_map: Callable[..., Any]
+) -> BlockRV:
+    """Has the block read its n-th input from a copy, at `index_map(*axes)`. Returns the copying block.
+
+    That gets loops like those of the block that it needs.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 8), "float32"), B: T.Buffer((8, 4), "float32")):
+            for i, j in T.grid(8, 4):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vj, vi] * 2
+
+    Step::
+
+        sch.reindex_cache_read("B", 0, "local", lambda vi, vj: (vi // 2, vj, vi % 2))
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 8), "float32"), B: T.Buffer((8, 4), "float32")):
+            T.func_attr({"scheduled_blocks": ("A_local", "B")})
+            A_local = T.alloc_buffer((4, 4, 2), "float32", scope="local")
+            for i, j in T.grid(8, 4):
+                with T.block("A_local"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    A_local[vi // 2, vj, vi % 2] = A[vj, vi]
+            for i, j in T.grid(8, 4):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A_local[vi // 2, vj, vi % 2] * T.float32(2.0)
+    """
+    return _reindex_cache(state, block, read_buffer_index, storage_scope, index_map, write=False)
+
+
+def reindex_cache_write(
+    state: ScheduleState, block: BlockLike, write_buffer_index: int, storage_scope: str, index_map: Callable[..., Any]
+) -> BlockRV:
+    """Has the block write its n-th output to a new buffer, at `index_map(*axes)`. Returns the copying block.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 8), "float32"), B: T.Buffer((8, 4), "float32")):
+            for i, j in T.grid(8, 4):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vj, vi] * 2
+
+    Step::
+
+        sch.reindex_cache_write("B", 0, "local", lambda vi, vj: (vj, vi))
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 8), "float32"), B: T.Buffer((8, 4), "float32")):
+            T.func_attr({"scheduled_blocks": ("B", "B_local")})
+            B_local = T.alloc_buffer((4, 8), "float32", scope="local")
+            for i, j in T.grid(8, 4):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B_local[vj, vi] = A[vj, vi] * T.float32(2.0)
+            for i, j in T.grid(8, 4):
+                with T.block("B_local"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = B_local[vj, vi]
+    """
+    return _reindex_cache(state, block, write_buffer_index, storage_scope, index_map, write=True)
+
+
+def _reindex_cache(
+    state: ScheduleState, block: BlockLike, index: int, storage: str, index_map: Callable[..., Any], write: bool
+) -> BlockRV:
+    function, found = state.block(block)
+    mapping = read_index_map(state, function, found, index_map, len(found.axes))
     # Not even a sum of one term may index its result by a reduce axis.
-    indices = index_map(*(a.start if a.kind is AxisKind.REDUCE and a.extent is ONE else a.var for a in block.axes))
-    return _Staging(func, block, index, write).through(storage, storage, indices, like_block=True)
+    indices = mapping(*(a.start if a.kind is AxisKind.REDUCE and a.extent is ONE else a.var for a in found.axes))
+    staging = _Staging(state.mod[function], found, index, write)
+    result, copy = staging.through(storage, storage, indices, like_block=True)
+    state.commit(function, result)
+    return BlockRV(function, copy.identity)
 
 
 class _Staging:

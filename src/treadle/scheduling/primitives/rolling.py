@@ -14,6 +14,8 @@ from treadle.ir.visit import substitution
 from treadle.scheduling.legality.dataflow import Stretch, require_intermediate, require_sole_writer, scope_footprint
 from treadle.scheduling.primitives.buffers import nth_buffer
 from treadle.scheduling.primitives.layout import require_plain_accesses, with_layout
+from treadle.scheduling.state import Rolled, ScheduleState
+from treadle.scheduling.trace import BlockLike
 from treadle.scheduling.tree import Refusal, current, plain_position, replaced, statements
 
 _TILE_FIRST = "Tile its consumer, and move it under the outer loops with compute_at."
@@ -28,27 +30,60 @@ class _Overlap(NamedTuple):
     repeats: Expr
 
 
-class Rolled(NamedTuple):
-    """`result` is `original` with some buffers rolled, each given as a block and the number of its output.
+def rolling_buffer(state: ScheduleState, block: BlockLike, write_buffer_index: int) -> None:
+    """Has a producer that computes overlapping tiles skip the overlap, and keep its n-th output in a ring.
 
-    What a ring holds cannot be proved from its indices. So the stages of a cascade are judged on the original,
-    the last stage first, in whatever order they were asked for.
+    The ring is along the dimension that the outermost of those loops moves over. They can no longer be parallel.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((10,), "float32"), C: T.Buffer((8,), "float32")):
+            B = T.alloc_buffer((10,), "float32")
+            for t in range(2):
+                for i in range(6):
+                    with T.block("B"):
+                        vi = T.axis.spatial(10, t * 4 + i)
+                        B[vi] = A[vi] * 2
+                for i in range(4):
+                    with T.block("C"):
+                        vi = T.axis.spatial(8, t * 4 + i)
+                        C[vi] = B[vi] + B[vi + 2]
+
+    Step::
+
+        sch.rolling_buffer("B", 0)
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((10,), "float32"), C: T.Buffer((8,), "float32")):
+            T.func_attr({"scheduled_blocks": ("B", "C")})
+            B = T.alloc_buffer((6,), "float32")
+            for t in range(2):
+                for i in range(6):
+                    with T.block("B"):
+                        vi = T.axis.spatial(10, t * 4 + i)
+                        T.where(1 > t or i >= 2)
+                        B[vi % 6] = A[vi] * T.float32(2.0)
+                for i in range(4):
+                    with T.block("C"):
+                        vi = T.axis.spatial(8, t * 4 + i)
+                        C[vi] = B[vi % 6] + B[(vi + 2) % 6]
     """
-
-    original: PrimFunc
-    outputs: tuple[tuple[Block, int], ...]
-    result: PrimFunc
-
-
-def rolling_buffer(func: PrimFunc, block: Block, index: int, earlier: Rolled | None) -> Rolled:
+    function, found = state.block(block)
+    func, earlier = state.mod[function], state.rolled
     if earlier is None or earlier.result.body is not func.body:
         earlier = Rolled(func, (), func)
     result = replace(func, body=earlier.original.body)
     order = [stmt.identity for stmt in statements(func.body) if isinstance(stmt, Block)]
-    outputs = sorted((*earlier.outputs, (block, index)), key=lambda output: -order.index(output[0].identity))
+    outputs = sorted(
+        (*earlier.outputs, (found, write_buffer_index)), key=lambda output: -order.index(output[0].identity)
+    )
     for producer, number in outputs:
         result = _roll(result, current(result, producer), number)
-    return Rolled(earlier.original, tuple(outputs), result)
+    state.commit(function, result)
+    state.rolled = Rolled(earlier.original, tuple(outputs), state.mod[function])
 
 
 def _roll(func: PrimFunc, block: Block, index: int) -> PrimFunc:

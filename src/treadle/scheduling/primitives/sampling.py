@@ -1,18 +1,54 @@
-"""Drawing the choices of a schedule at random, and fitting recorded ones."""
+"""Primitives that make a choice at random. The trace records it as `decision=`, and so replays exactly."""
 
 import math
 from collections.abc import Sequence
 from random import Random
 
-from treadle.ir.expr import static
+from treadle.ir.expr import TooDeep, static
 from treadle.ir.stmt import For
+from treadle.scheduling.primitives.lookups import get_consumers, get_loops
+from treadle.scheduling.primitives.placement import compute_at
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import AT_ROOT, INLINED, BlockLike, ExprRV, LoopRV
 from treadle.scheduling.tree import Refusal
 
-INFERRED = -1
+_INFERRED = -1
 """In a decision, the factor of a loop whose extent is not known."""
 
 
-def perfect_tile(random: Random, loop: For, count: int, innermost: int, decision: Sequence[int] | None) -> list[int]:
+def sample_perfect_tile(
+    state: ScheduleState, loop: LoopRV, n: int, max_innermost_factor: int = 16, decision: Sequence[int] | None = None
+) -> list[ExprRV]:
+    """`n` factors for `split`, whose product is the loop's extent. If that is symbolic, the first is None.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        (i,) = sch.get_loops("B")
+        sch.split(i, sch.sample_perfect_tile(i, 2, decision=[2, 4]))
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i_0, i_1 in T.grid(2, 4):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i_0 * 4 + i_1)
+                    B[vi] = A[vi] * 2.0
+    """
+    state.decision = factors = _perfect_tile(state.random, state.loop(loop), n, max_innermost_factor, decision)
+    return [ExprRV(None if factor == _INFERRED else factor) for factor in factors]
+
+
+def _perfect_tile(random: Random, loop: For, count: int, innermost: int, decision: Sequence[int] | None) -> list[int]:
     """`count` factors whose product is the loop's extent. A drawn last one is at most `innermost`, if not -1."""
     if not 0 < count <= 64 or (innermost < 1 and innermost != -1):
         advice = "Give n from 1 to 64, and a positive max_innermost_factor, or -1 for no limit."
@@ -21,7 +57,7 @@ def perfect_tile(random: Random, loop: For, count: int, innermost: int, decision
         raise Refusal(f"the decision {list(decision)} is not {count} positive factors", loop, "Give one for each.")
     extent = static(loop.extent) or 0
     if extent < 1:
-        return [INFERRED, *(decision[1:] if decision else [1] * (count - 1))]
+        return [_INFERRED, *(decision[1:] if decision else [1] * (count - 1))]
     return _drawn(random, extent, count, innermost) if decision is None else _fitted(decision, extent)
 
 
@@ -50,14 +86,98 @@ def _fitted(decision: Sequence[int], extent: int) -> list[int]:
     return [extent, *factors]
 
 
-def category(random: Random, weights: Sequence[float], count: int, decision: int | None) -> int:
-    """The position of one of `count` candidates."""
-    if (
-        len(weights) != count
-        or not all(0 <= weight < math.inf for weight in weights)
-        or not 0 < sum(weights) < math.inf
-    ):
-        raise Refusal(f"{list(weights)} are not probabilities of {count} candidates", advice="Give one for each.")
+def sample_categorical(
+    state: ScheduleState, candidates: Sequence[int], probs: Sequence[float], decision: int | None = None
+) -> ExprRV:
+    """One of the candidates, each as likely as its weight in `probs`. The decision is its position.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        lanes = sch.sample_categorical([2, 4], [0.5, 0.5], decision=1)
+        sch.split(sch.get_loops("B")[0], [None, lanes])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i_0, i_1 in T.grid(2, 4):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i_0 * 4 + i_1)
+                    B[vi] = A[vi] * 2.0
+    """
+    count = len(candidates)
+    if len(probs) != count or not all(0 <= weight < math.inf for weight in probs) or not 0 < sum(probs) < math.inf:
+        raise Refusal(f"{list(probs)} are not probabilities of {count} candidates", advice="Give one for each.")
     if decision is not None and not 0 <= decision < count:
         raise Refusal(f"there is no candidate {decision}", advice=f"Give a decision from 0 to {count - 1}.")
-    return random.choices(range(count), weights)[0] if decision is None else decision
+    state.decision = position = state.random.choices(range(count), probs)[0] if decision is None else decision
+    return ExprRV(candidates[position])
+
+
+def sample_compute_location(state: ScheduleState, block: BlockLike, decision: int | None = None) -> LoopRV:
+    """A place that `compute_at` accepts for a block.
+
+    The decision is the position of a loop around its first consumer, or -1 to leave it, or -2 to inline it.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+            for i in range(8):
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi] + 1.0
+
+    Step::
+
+        sch.compute_at("B", sch.sample_compute_location("B", decision=0))
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), C: T.Buffer((8,))):
+            B = T.alloc_buffer((8,))
+            for i in range(8):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i)
+                    B[vi] = A[vi] * 2.0
+                with T.block("C"):
+                    vi = T.axis.spatial(8, i)
+                    C[vi] = B[vi] + 1.0
+    """
+    function, found = state.block(block)
+    trial = state.copy()
+    consumers = get_consumers(trial, block)[:1]
+    trial.adopt(consumers)
+    around = [loop for consumer in consumers for loop in get_loops(trial, consumer)]
+    places = {-2: LoopRV(function, INLINED), -1: LoopRV(function, AT_ROOT), **dict(enumerate(around))}
+    if decision is None:
+        trial.adopt(places.values())
+        legal = [key for key, place in places.items() if _can_compute_at(trial.copy(), block, place)]
+        decision = state.random.choice(legal)
+    if decision not in places:
+        raise Refusal(f"there is no location {decision}", found, f"Give a decision from -2 to {len(around) - 1}.")
+    state.decision = decision
+    return places[decision]
+
+
+def _can_compute_at(trial: ScheduleState, block: BlockLike, place: LoopRV) -> bool:
+    try:
+        compute_at(trial, block, place)
+    except (Refusal, TooDeep):
+        return False
+    return True

@@ -22,10 +22,61 @@ from treadle.scheduling.intrinsics.registry import TensorIntrin, known_intrinsic
 from treadle.scheduling.legality.effects import described_effects
 from treadle.scheduling.legality.matching import match_description
 from treadle.scheduling.primitives.blockizing import blockize_loop
+from treadle.scheduling.state import ScheduleState
+from treadle.scheduling.trace import BlockLike, LoopRV
 from treadle.scheduling.tree import Refusal, replaced, unused_name
 
 
-def tensorize(func: PrimFunc, target: Block | For, name: str, keep_unit_axes: bool) -> PrimFunc:
+def tensorize(
+    state: ScheduleState, block_or_loop: BlockLike | LoopRV, tensor_intrin: str, preserve_unit_iters: bool = True
+) -> None:
+    """Replaces a block's body, which must be the description of a `TensorIntrin`, by its implementation.
+
+    A loop is blockized first.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i, j in T.grid(2, 4):
+                with T.block("B"):
+                    vi = T.axis.spatial(8, i * 4 + j)
+                    B[vi] = A[vi] * 2.0
+
+    Step::
+
+        @T.prim_func
+        def description(X: T.Buffer((4,)), Y: T.Buffer((4,))):
+            for j in range(4):
+                with T.block("Y"):
+                    vj = T.axis.spatial(4, j)
+                    Y[vj] = X[vj] * 2.0
+
+        @T.prim_func
+        def implementation(X: T.Buffer((4,)), Y: T.Buffer((4,))):
+            for j in T.vectorized(4):
+                Y[j] = X[j] + X[j]
+
+        td.TensorIntrin.register("double", description, implementation, override=True)
+        sch.tensorize(sch.get_loops("B")[1], "double")
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((8,)), B: T.Buffer((8,))):
+            for i in range(2):
+                with T.block("B_o"):
+                    vi_o = T.axis.spatial(2, i)
+                    X = T.match_buffer(A[vi_o * 4:vi_o * 4 + 4], (4,))
+                    Y = T.match_buffer(B[vi_o * 4:vi_o * 4 + 4], (4,))
+                    for j in T.vectorized(4):
+                        Y[j] = X[j] + X[j]
+    """
+    function, found = state.block_or_loop(block_or_loop)
+    state.commit(function, _tensorize(state.mod[function], found, tensor_intrin, preserve_unit_iters))
+
+
+def _tensorize(func: PrimFunc, target: Block | For, name: str, keep_unit_axes: bool) -> PrimFunc:
     intrinsic = TensorIntrin.get(name, allow_missing=True)
     if intrinsic is None:
         raise Refusal(f"no tensor intrinsic is named {name!r}", target, known_intrinsics())

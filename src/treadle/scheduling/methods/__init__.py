@@ -1,1 +1,0 @@
-"""The methods of `Schedule`, a class for each family of primitives."""

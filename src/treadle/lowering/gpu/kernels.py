@@ -37,7 +37,7 @@ def waits_for_others(body: Body) -> bool:
     return any(is_barrier(stmt) or is_warp_operation(stmt) for stmt in walk(body))
 
 
-class Kernel:
+class LaunchLowering:
     """`depths` has the number of loops around the allocation of each buffer that is not a parameter."""
 
     def __init__(self, nest: Nest, depths: Mapping[Buffer, int], alignments: Mapping[Buffer, Alignment]) -> None:

@@ -15,7 +15,7 @@ from treadle.arith.analyzer import Analyzer, simplify
 from treadle.ir.expr import ZERO, Buffer, Expr, Var
 from treadle.ir.stmt import Allocate, Body, For, PrimFunc, Stmt
 from treadle.ir.visit import map_bodies, map_statements
-from treadle.lowering.gpu.kernels import Kernel
+from treadle.lowering.gpu.kernels import LaunchLowering
 from treadle.lowering.gpu.nests import Nest, map_launches
 from treadle.lowering.gpu.reductions import reduce_across_threads
 from treadle.lowering.gpu.storage import level_of
@@ -36,7 +36,7 @@ def lower_for_gpu(func: PrimFunc, target: GPUTarget) -> PrimFunc:
     run = Steps(func)
     func = run(shapes_in_loops, func)
     func = replace(func, body=run(reduce_across_threads, map_statements(func.body, _without_prefetch)))
-    kernels: dict[Var, Kernel] = {}
+    kernels: dict[Var, LaunchLowering] = {}
     body = run(_assign_threads, func, target, kernels)
     homes = {buffer: home for kernel in kernels.values() for buffer, home in kernel.homes.items()}
     layouts = {buffer: Compaction(home.tile, home.origin, None) for buffer, home in homes.items()}
@@ -53,7 +53,7 @@ def _without_prefetch(stmt: Stmt) -> Stmt | Body:
     return () if is_hint(stmt) else stmt
 
 
-def _assign_threads(func: PrimFunc, target: GPUTarget, kernels: dict[Var, Kernel]) -> Body:
+def _assign_threads(func: PrimFunc, target: GPUTarget, kernels: dict[Var, LaunchLowering]) -> Body:
     """Adds each launch to `kernels`, under the variable of its outermost loop."""
     found, depths = footprint(func), dict(allocation_depths(func.body, 0))
     alignments = requested_alignments(func.body)
@@ -61,14 +61,14 @@ def _assign_threads(func: PrimFunc, target: GPUTarget, kernels: dict[Var, Kernel
     map_launches(func.body, lambda body: nests.setdefault(body, Nest(body, found, target)).body)  # unbound ones first
 
     def assign(body: Body) -> Body:
-        kernel = Kernel(nests[body], depths, alignments)
+        kernel = LaunchLowering(nests[body], depths, alignments)
         kernels[next(iter(kernel.nest.indices.values()))] = kernel
         return kernel.with_threads()
 
     return map_statements(map_launches(func.body, assign), lambda stmt: () if isinstance(stmt, Allocate) else stmt)
 
 
-def _finish_kernels(body: Body, kernels: dict[Var, Kernel]) -> Body:
+def _finish_kernels(body: Body, kernels: dict[Var, LaunchLowering]) -> Body:
     def finish(stmt: Stmt) -> Stmt:
         if isinstance(stmt, For) and stmt.var in kernels:
             return kernels[stmt.var].finished(stmt)

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from treadle.arith.analyzer import equal
 from treadle.errors import ModelError, UnsupportedError
-from treadle.frontend.builder.containers import Container, Listed, Stacked, rows_of, stack
+from treadle.frontend.builder.containers import Container, Listed, Stacked
 from treadle.frontend.builder.emitter import Emitter, NotConstant
 from treadle.frontend.builder.folding import tensor_of
+from treadle.frontend.builder.movement import rows_of, stack
 from treadle.ir.closures import loop
 from treadle.ir.expr import FALSE, TRUE, Expr, as_index, maximum, select, static
 from treadle.ir.graph import Value

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 
 from treadle.arith.analyzer import prove
+from treadle.errors import UnsupportedError
+from treadle.frontend.builder.containers import Listed, Stacked
 from treadle.frontend.builder.emitter import Emitter
 from treadle.ir.expr import ONE, Expr, as_index, maximum
 from treadle.ir.graph import Value
@@ -50,3 +52,21 @@ def cropped(graph: Emitter, x: Value, pads: Iterable[tuple[int, Expr, Expr]]) ->
 def with_channels(graph: Emitter, x: Value, channels: Expr) -> Value:
     """`x`, whose symbolic number of channels is required to be what the weights take. Operators check a fixed one."""
     return graph.shaped(x, with_item(x.shape, 1, channels)) if x.shape[1].vars or channels.vars else x
+
+
+def stack(graph: Emitter, items: Sequence[Value]) -> Value:
+    """Tensors of one shape, along a new first axis."""
+    return graph.concat([graph.respell(item, (1, *item.shape)) for item in items], 0)
+
+
+def rows_of(graph: Emitter, sequence: Value) -> Value:
+    """A sequence as one tensor."""
+    if isinstance(sequence, Stacked):
+        return sequence.rows
+    if not isinstance(sequence, Listed) or not sequence.items:
+        raise UnsupportedError("it needs the shape of the tensors in a sequence that is empty")
+    if len({item.type.static_shape or len(item.shape) for item in sequence.items}) > 1:
+        raise UnsupportedError(
+            "a sequence of tensors that differ in shape needs a length and positions known at import"
+        )
+    return stack(graph, sequence.items)

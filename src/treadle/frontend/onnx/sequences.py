@@ -2,8 +2,8 @@
 
 from treadle.arith.analyzer import simplify
 from treadle.errors import ModelError
-from treadle.frontend.builder.containers import Listed, Nothing, Stacked, rows_of
-from treadle.frontend.builder.movement import split
+from treadle.frontend.builder.containers import Listed, Nothing, Stacked
+from treadle.frontend.builder.movement import rows_of, split
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import ONE, Expr, as_index, select, static

@@ -8,8 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from treadle.errors import UnsupportedError
-from treadle.frontend.builder.containers import stack
 from treadle.frontend.builder.emitter import Emitter
+from treadle.frontend.builder.movement import stack
 from treadle.frontend.builder.recurrence import Cell, sweep, take_late_bias
 from treadle.frontend.torch.node import Node, converts
 from treadle.ir.graph import Value

@@ -7,13 +7,13 @@ from onnx import helper, numpy_helper
 from support.small_models import agrees, make_model, perceptron
 
 from treadle.driver import assembler, compile
+from treadle.driver.checking import Schedule
 from treadle.errors import InputError, ScriptError, UnsupportedError
 from treadle.interpreter import interpret
 from treadle.ir.equality import structural_equal
 from treadle.ir.expr import ZERO
 from treadle.ir.stmt import PrimFunc, Store
 from treadle.ir.visit import blocks_in
-from treadle.scheduling.schedule import Schedule
 from treadle.script.parser import parse
 
 PROTO, REFERENCE = perceptron()

@@ -10,6 +10,7 @@ import pytest
 
 from treadle import dtype as dt
 from treadle import ops, schedules, te
+from treadle.driver.checking import Schedule
 from treadle.errors import ScriptError
 from treadle.ir import expr as ex
 from treadle.ir import stmt as st
@@ -22,7 +23,6 @@ from treadle.ir.printer import print_script
 from treadle.lowering.pipeline import lower
 from treadle.ops.operator import OPERATORS
 from treadle.passes.pipeline import get_pipeline
-from treadle.scheduling.schedule import Schedule
 from treadle.script import I, R
 from treadle.script.parser import parse
 

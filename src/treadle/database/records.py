@@ -16,7 +16,7 @@ from treadle.database.traces import decode, encode, require_safe, require_same_p
 from treadle.database.workload import Workload
 from treadle.errors import InputError
 from treadle.runtime.files import as_path, require_writable, write_file
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import Trace
 
 
@@ -32,7 +32,7 @@ class Record:
     seconds: float | None
     default_seconds: float | None
     error: str | None
-    _schedule: Callable[[], Schedule | None] = field(repr=False, compare=False)
+    _schedule: Callable[[], BaseSchedule | None] = field(repr=False, compare=False)
     _file: Path = field(repr=False, compare=False)
 
     @cached_property
@@ -100,13 +100,13 @@ class Database:
         best = min(winners, key=lambda row: row.ratio, default=None)
         return {"trials": len(rows), "seconds": best and best.seconds, "default_seconds": best and best.default_seconds}
 
-    def pin(self, task: Workload, schedule: Callable[[Any], Any] | Trace | Schedule) -> Record:
+    def pin(self, task: Workload, schedule: Callable[[Any], Any] | Trace | BaseSchedule) -> Record:
         """Records a hand schedule for the task's computation. It is always used, and never measured.
 
         `schedule` is a function of a `Schedule` of `task.func`, or a trace. A later pin replaces an earlier one.
         """
         _checked(task)
-        if isinstance(schedule, Schedule):
+        if isinstance(schedule, BaseSchedule):
             schedule = schedule.trace
         if not isinstance(schedule, Trace):
             if not callable(schedule):
@@ -126,14 +126,14 @@ class Database:
         """Adds the records of other databases that this one lacks, and returns how many there were."""
         return self.store.add([row for other in others for row in Store(other, create=False).rows()])
 
-    def _record(self, row: Row, schedule: Callable[[], Schedule | None]) -> Record:
+    def _record(self, row: Row, schedule: Callable[[], BaseSchedule | None]) -> Record:
         return Record(str(row.status), row.seconds, row.default_seconds, row.error, schedule, self.path)
 
 
-def scheduled_by(function: Callable[[Any], Any], sch: Schedule) -> Schedule:
+def scheduled_by(function: Callable[[Any], Any], sch: BaseSchedule) -> BaseSchedule:
     """A user's function changes the schedule that it is given, or returns one that it made from it."""
     result = function(sch)
-    sch = result if isinstance(result, Schedule) else sch
+    sch = result if isinstance(result, BaseSchedule) else sch
     if "main" in sch.mod:
         require_same_parameters(sch)
     return sch

@@ -7,14 +7,14 @@ from treadle.database.store import Conditions, Row, Status
 from treadle.database.traces import decode
 from treadle.database.workload import Workload
 from treadle.errors import TreadleError
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 
 
 class StaleRecordWarning(UserWarning):
     """A record does not apply to its kernel, and was skipped."""
 
 
-def select(rows: Iterable[Row], workload: Workload, allow_unsafe: bool) -> tuple[Row, Schedule] | None:
+def select(rows: Iterable[Row], workload: Workload, allow_unsafe: bool) -> tuple[Row, BaseSchedule] | None:
     """The first record that applies, in the order of `_preference`, and the schedule that it gives."""
     wanted = workload.conditions
     for row in sorted((row for row in rows if _serves(row, wanted)), key=lambda row: _preference(row, wanted)):
@@ -23,7 +23,7 @@ def select(rows: Iterable[Row], workload: Workload, allow_unsafe: bool) -> tuple
     return None
 
 
-def applied(row: Row, workload: Workload, allow_unsafe: bool) -> Schedule | None:
+def applied(row: Row, workload: Workload, allow_unsafe: bool) -> BaseSchedule | None:
     try:
         return decode(row.trace or "", workload, allow_unsafe)
     except TreadleError as error:

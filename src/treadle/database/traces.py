@@ -20,7 +20,7 @@ from treadle.ir.expr import Var
 from treadle.ir.stmt import Block
 from treadle.ir.visit import blocks_in, same, substitution
 from treadle.scheduling.index_map import IndexMap
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import BlockRV, Handle, Step, Trace, map_handles
 
 _LOOKUPS = ("get_block", "get_sblock")
@@ -29,7 +29,7 @@ _LOOKUPS = ("get_block", "get_sblock")
 def encode(trace: Trace, workload: Workload) -> str:
     """The stored form of a trace of the workload's function. It may come from a schedule of a whole module."""
     steps = [_in_any_function(step) for step in trace if step.name != "work_on"]
-    labels = _Labels(workload, Schedule(workload.func))
+    labels = _Labels(workload, BaseSchedule(workload.func))
     if _can_be_read_off(steps):
         stored = [_with_blocks(step, labels.of_name) for step in steps]
     else:
@@ -42,7 +42,7 @@ def encode(trace: Trace, workload: Workload) -> str:
     return json.dumps(data, separators=(",", ":"))
 
 
-def decode(text: str, workload: Workload, allow_unsafe: bool = False) -> Schedule:
+def decode(text: str, workload: Workload, allow_unsafe: bool = False) -> BaseSchedule:
     """The workload's function after a stored trace. Raises `ScheduleError` if that is malformed or does not apply."""
     try:
         data = json.loads(text)
@@ -50,7 +50,7 @@ def decode(text: str, workload: Workload, allow_unsafe: bool = False) -> Schedul
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise ScheduleError(f"not a valid trace: {type(error).__name__}: {error}") from None
     require_safe(trace, allow_unsafe)
-    sch, present = Schedule(workload.func), workload.canonical.transposers
+    sch, present = BaseSchedule(workload.func), workload.canonical.transposers
     labels = _Labels(workload, sch)
     for number in sorted(transposed - present.keys()):
         labels.add_transposer(number, _copy_parameter(sch, workload, number))
@@ -76,7 +76,7 @@ def require_safe(trace: Trace, allow_unsafe: bool) -> None:
             raise ScheduleError(f"{step.name} may change the kernel's answer; {cure}")
 
 
-def require_same_parameters(sch: Schedule, name: str = "main") -> None:
+def require_same_parameters(sch: BaseSchedule, name: str = "main") -> None:
     if not same(sch.mod[name].params, sch.original[name].params):
         raise ScheduleError(
             "the schedule changes the layout of a parameter, which the kernel's caller fixes; "
@@ -87,7 +87,7 @@ def require_same_parameters(sch: Schedule, name: str = "main") -> None:
 class _Labels:
     """The label of each block that a schedule has had, and the names of those that it has now."""
 
-    def __init__(self, workload: Workload, sch: Schedule) -> None:
+    def __init__(self, workload: Workload, sch: BaseSchedule) -> None:
         self.sch, self._count = sch, 0
         self._labels = {block.identity: f"transposer{n}" for n, block in workload.canonical.transposers.items()}
         self.update()
@@ -115,7 +115,7 @@ class _Labels:
         return wanted if found is None else result(found)
 
 
-def _replay(steps: list[Step], sch: Schedule, adapt: Callable[[Step], Step]) -> Iterator[Step]:
+def _replay(steps: list[Step], sch: BaseSchedule, adapt: Callable[[Step], Step]) -> Iterator[Step]:
     """Takes the steps one at a time, and gives each as the schedule recorded it."""
     handles: dict[Handle, Handle] = {}
     for step in map(adapt, steps):
@@ -131,7 +131,7 @@ def _as_list(result: Any) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [] if result is None else [result]
 
 
-def _copy_parameter(sch: Schedule, workload: Workload, number: int) -> BlockRV:
+def _copy_parameter(sch: BaseSchedule, workload: Workload, number: int) -> BlockRV:
     """A plain copy stands in for a transposition that this kernel does not need."""
     params = workload.canonical.params[number : number + 1] if number >= 0 else ()
     readers = [read.site.block for param in params for read in footprint(sch.mod["main"]).reads(param)]
@@ -165,7 +165,7 @@ def _block_parameters(method: str) -> frozenset[int | str]:
     def takes_block(annotation: Any) -> bool:
         return annotation is BlockRV or any(map(takes_block, get_args(annotation)))
 
-    parameters = list(inspect.signature(getattr(Schedule, method)).parameters.values())[1:]
+    parameters = list(inspect.signature(getattr(BaseSchedule, method)).parameters.values())[1:]
     found = [(n, each.name) for n, each in enumerate(parameters) if takes_block(each.annotation)]
     return frozenset(key for pair in ([(0, "name")] if method in _LOOKUPS else found) for key in pair)
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from treadle.database.canonical import Canonical, canonical
 from treadle.database.store import Conditions
 from treadle.ir.stmt import PrimFunc
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.target import Target
 
 
@@ -19,8 +19,8 @@ class Workload:
         self.func, self.target, self.constant_positions = func, target, tuple(constant_positions)
         self.threads, self.precision = threads, precision
 
-    def new_schedule(self) -> Schedule:
-        return Schedule(self.func)
+    def new_schedule(self) -> BaseSchedule:
+        return BaseSchedule(self.func)
 
     @cached_property
     def canonical(self) -> Canonical:

@@ -7,10 +7,10 @@ from treadle.driver.arguments import require_sizes
 from treadle.driver.comparison import Comparison, compare
 from treadle.errors import ScheduleError
 from treadle.ir.stmt import PrimFunc
-from treadle.scheduling import schedule
+from treadle.scheduling.schedule import BaseSchedule
 
 
-class Schedule(schedule.Schedule):
+class Schedule(BaseSchedule):
     """Rewrites the functions of a module step by step. A step keeps the answer, or raises `ScheduleError`.
 
     A block can be given by its handle or by its name.

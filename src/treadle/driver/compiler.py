@@ -117,12 +117,12 @@ def as_module(model: Any, shapes: Any, outputs: Any) -> Module:
     from treadle.ir.graph import Graph
     from treadle.ir.module import Module
     from treadle.ir.stmt import PrimFunc
-    from treadle.scheduling.schedule import Schedule
+    from treadle.scheduling.schedule import BaseSchedule
 
     _require_uncompiled(model)
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         raise ModelError("a PyTorch model is imported first: compile(from_torch(module, example_args))")
-    if isinstance(model, Model | Schedule):
+    if isinstance(model, Model | BaseSchedule):
         raise ModelError(f"expected a module or an ONNX model, not a {type(model).__name__}; its module is .mod")
     if not isinstance(model, Module | Graph | PrimFunc):
         return from_onnx(model, shapes=shapes, outputs=outputs)

@@ -19,7 +19,7 @@ from treadle.lowering.kernel.hoist import hoist_constants
 from treadle.runtime.artifact import Artifact
 from treadle.schedules.choices import Choice, plain_value
 from treadle.scheduling.intrinsics.amx import Strip
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import Trace
 from treadle.target import Target
 
@@ -101,7 +101,7 @@ class Kernel:
 
 
 def replay(trace: Trace, func: PrimFunc) -> PrimFunc:
-    sch = Schedule(func)
+    sch = BaseSchedule(func)
     trace.apply_to_schedule(sch)
     return sch.mod["main"]
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from treadle.ir.module import Module
     from treadle.ir.stmt import PrimFunc
     from treadle.schedules import Rule
-    from treadle.scheduling.schedule import Schedule
+    from treadle.scheduling.schedule import BaseSchedule
 
 
 class Model:
@@ -116,7 +116,7 @@ class Model:
 
         return profile_call(self._contents, self._program, self._prepare(feeds, None), repeat)
 
-    def with_kernel(self, name: str, schedule: Schedule | Module | PrimFunc) -> Model:
+    def with_kernel(self, name: str, schedule: BaseSchedule | Module | PrimFunc) -> Model:
         """A model in which the kernel `name` is replaced. It shares the code and weights of all the others.
 
         A schedule suits one target, so the new model has only `target`.

@@ -24,23 +24,23 @@ from treadle.platform.linux import default_float_mode
 from treadle.runtime.artifact import Artifact
 from treadle.schedules import Rule
 from treadle.schedules.choices import require_chosen
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 
 
 @default_float_mode()
 def replace_kernel(
-    contents: Contents, name: str, schedule: Schedule | Module | PrimFunc, threads: int, rules: Sequence[Rule]
+    contents: Contents, name: str, schedule: BaseSchedule | Module | PrimFunc, threads: int, rules: Sequence[Rule]
 ) -> Artifact:
     old: Kernel = contents.kernels[name]
-    name, source = old.name, schedule.mod if isinstance(schedule, Schedule) else schedule
+    name, source = old.name, schedule.mod if isinstance(schedule, BaseSchedule) else schedule
     known_as, func = (name, source[name]) if isinstance(source, Module) and name in source else only_function(source)
-    if isinstance(schedule, Schedule):
+    if isinstance(schedule, BaseSchedule):
         require_same_parameters(schedule, known_as)
     verify(func)
     mod = contents.mod.with_func(name, with_edge_cases(func).with_attr("fused_ops", old.ops))
     _verify_with_its_call(mod, name)
     assembler = Assembler(mod, replace(_scheduler(contents, threads), rules=rules), reused=_all_but(contents, name))
-    if isinstance(schedule, Schedule) and func.is_scheduled:
+    if isinstance(schedule, BaseSchedule) and func.is_scheduled:
         # The trace is worth showing only if it is the whole way from the old function to the new.
         with suppress(ScheduleError):
             if structural_equal(replay(schedule.trace, old.func), func):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from treadle.database.store import Row
     from treadle.ir.stmt import PrimFunc
     from treadle.schedules import Report, Rule
-    from treadle.scheduling.schedule import Schedule
+    from treadle.scheduling.schedule import BaseSchedule
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Scheduler:
             return self.precision
         return hashlib.sha256(ascii((self.precision, self.threads, self._allow_unsafe, rows)).encode()).hexdigest()
 
-    def schedule(self, func: PrimFunc, constants: Sequence[int]) -> tuple[Schedule, str, Report]:
+    def schedule(self, func: PrimFunc, constants: Sequence[int]) -> tuple[BaseSchedule, str, Report]:
         """The schedule, its origin and what to say of it. The parameters at the positions `constants` are constant."""
         from treadle.schedules.default import open_context, schedule_pending
         from treadle.schedules.review import review_as_it_is
         from treadle.schedules.table import UserRules
-        from treadle.scheduling.schedule import Schedule
+        from treadle.scheduling.schedule import BaseSchedule
 
-        sch = Schedule(func)
+        sch = BaseSchedule(func)
         if func.is_scheduled:
             return sch, "hand", review_as_it_is(func, self.target, constants)
         if self._rows:

@@ -14,7 +14,7 @@ from treadle.ir.expr import static
 from treadle.ir.stmt import PrimFunc
 from treadle.runtime.abi import ALIGNMENT
 from treadle.runtime.cores import choose_threads
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.target import Target, as_target
 
 _TILE_ROWS = 6
@@ -88,7 +88,7 @@ def _bandwidth(size: int, target: Target, threads: int) -> float:
 
 def _best_seconds(func: PrimFunc, target: Target, threads: int) -> float:
     """Each thread holds its own part of the block "tile" in registers."""
-    sch = Schedule(func)
+    sch = BaseSchedule(func)
     thread, row, column, again, k = sch.get_loops("tile")
     sch.reorder(again, k, row, column)
     write_back = sch.cache_write("tile", 0, "local")

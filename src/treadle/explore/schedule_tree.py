@@ -22,14 +22,14 @@ from treadle.explore.stepping import TakenStep, take_steps
 from treadle.explore.text import visible
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 
 _LOOP_COLOURS = {"serial": "#f1f5f9", "parallel": "#bbf7d0", "vectorized": "#fde68a", "unrolled": "#ddd6fe"}
 _THREAD_COLOUR = "#a5f3fc"
 _HISTORY = {"color": "#94a3b8", "fontcolor": "#64748b", "style": "dashed"}
 
 
-def schedule_tree(source: Schedule | Kernel | PrimFunc | Module, func_name: str | None = None) -> ScheduleTree:
+def schedule_tree(source: BaseSchedule | Kernel | PrimFunc | Module, func_name: str | None = None) -> ScheduleTree:
     """The loops of a schedule or of a model's kernel, the splits and fuses that made them, and its blocks and buffers.
 
     A function or a module has no trace, so its loops have no history. Of several functions the tree shows `func_name`,
@@ -39,7 +39,7 @@ def schedule_tree(source: Schedule | Kernel | PrimFunc | Module, func_name: str 
     preferred: list[str] = []
     if isinstance(source, Kernel):
         steps, mod = take_steps(source.trace, source.func), Module({"main": source.func})
-    elif isinstance(source, Schedule):
+    elif isinstance(source, BaseSchedule):
         steps, mod = take_steps(source.trace, source.original), source.original
         changed = [name for name in mod if source.mod[name] is not mod[name]]
         preferred = [source.func_working_on] if source.func_working_on else changed

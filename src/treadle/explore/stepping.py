@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import Step, Trace
 
 
@@ -19,7 +19,7 @@ class TakenStep:
 
 
 def take_steps(trace: Trace, start: Module | PrimFunc) -> list[TakenStep]:
-    watcher = _Watcher(Schedule(start))
+    watcher = _Watcher(BaseSchedule(start))
     trace.apply_to_schedule(watcher)
     return watcher.taken
 
@@ -27,7 +27,7 @@ def take_steps(trace: Trace, start: Module | PrimFunc) -> list[TakenStep]:
 class _Watcher:
     """Stands in for a schedule, and notes what each step does to it."""
 
-    def __init__(self, sch: Schedule) -> None:
+    def __init__(self, sch: BaseSchedule) -> None:
         self._sch = sch
         self.taken: list[TakenStep] = []
 

@@ -9,7 +9,7 @@ from treadle.schedules.default import open_context
 from treadle.schedules.rules import apply_rules
 from treadle.schedules.steps.inlining import inline_cheap_stages
 from treadle.schedules.table import UserRules
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.target import Target
 
 
@@ -26,7 +26,7 @@ def is_claimed(
     for launch in (binding.call for binding in mod["main"].bindings if isinstance(binding.call, KernelCall)):
         func = mod[launch.kernel]
         fixed = [func.params.index(at) for at, arg in zip(func.buffers, launch.args) if isinstance(arg, Constant)]
-        ctx = open_context(Schedule(func), target, constants=fixed)
+        ctx = open_context(BaseSchedule(func), target, constants=fixed)
         inline_cheap_stages(ctx)
         sums = [handle for handle in ctx.pending if ctx.block(handle).init]
         apply_rules(ctx, rules)

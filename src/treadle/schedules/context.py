@@ -20,7 +20,7 @@ from treadle.ir.indexing import strided_offset
 from treadle.ir.stmt import SCHEDULED, Axis, AxisKind, Block, LoopKind, PrimFunc
 from treadle.ir.visit import expressions_in, same, substitute
 from treadle.schedules.choices import Choice, is_plain, plain_value
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import BlockRV, LoopRV
 from treadle.scheduling.tree import find, own_loops, path_to
 from treadle.target import Target
@@ -80,7 +80,7 @@ class Context:
     `pending` are the blocks that are still to be scheduled, in the order in which they run.
     """
 
-    sch: Schedule
+    sch: BaseSchedule
     target: Target
     function: str
     pending: list[BlockRV]

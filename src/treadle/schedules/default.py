@@ -19,14 +19,14 @@ from treadle.schedules.rules import Rule, apply_rules
 from treadle.schedules.stages import Stages
 from treadle.schedules.steps.inlining import inline_cheap_stages
 from treadle.schedules.table import UserRules, rule_table
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import BlockRV
 from treadle.target import Target, as_target
 from treadle.target.gpu import GPUTarget
 
 
 def apply(
-    sch: Schedule,
+    sch: BaseSchedule,
     target: Target | str = "cpu",
     blocks: Sequence[str | BlockRV] | None = None,
     fuse: Mapping[str, str] | None = None,
@@ -82,14 +82,14 @@ def schedule_pending(ctx: Context, users: UserRules, fuse: Mapping[str, str], is
 
 
 def open_context(
-    sch: Schedule,
+    sch: BaseSchedule,
     target: Target | str,
     blocks: Sequence[str | BlockRV] | None = None,
     constants: Iterable[int] = (),
     choose: Chooser | None = None,
 ) -> Context:
     """Its pending blocks are those among `blocks`, or among all, that nobody has scheduled yet."""
-    if not isinstance(sch, Schedule):
+    if not isinstance(sch, BaseSchedule):
         raise ScheduleError(f"expected a td.Schedule, not a {type(sch).__name__}; make one with td.Schedule(func)")
     root = sch.get_block("root")
     func: PrimFunc = sch.mod[root.function]

@@ -5,37 +5,37 @@ from treadle.schedules.default import open_context, schedule_pending
 from treadle.schedules.kinds import kind_of
 from treadle.schedules.report import Report
 from treadle.schedules.table import UserRules
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import BlockLike
 from treadle.target import Target
 
 
-def schedule_matmul(sch: Schedule, block: BlockLike, target: Target | str = "cpu") -> Report:
+def schedule_matmul(sch: BaseSchedule, block: BlockLike, target: Target | str = "cpu") -> Report:
     """Tiles a matrix product, plain or batched."""
     return _schedule_alone("matmul", sch, block, target)
 
 
-def schedule_conv(sch: Schedule, block: BlockLike, target: Target | str = "cpu") -> Report:
+def schedule_conv(sch: BaseSchedule, block: BlockLike, target: Target | str = "cpu") -> Report:
     """Tiles a convolution, ordinary or grouped, as a product whose rows are pixels."""
     return _schedule_alone("conv", sch, block, target)
 
 
-def schedule_window(sch: Schedule, block: BlockLike, target: Target | str = "cpu") -> Report:
+def schedule_window(sch: BaseSchedule, block: BlockLike, target: Target | str = "cpu") -> Report:
     """Schedules a depthwise convolution or a pool, with neighbouring results side by side."""
     return _schedule_alone("window", sch, block, target)
 
 
-def schedule_reduction(sch: Schedule, block: BlockLike, target: Target | str = "cpu") -> Report:
+def schedule_reduction(sch: BaseSchedule, block: BlockLike, target: Target | str = "cpu") -> Report:
     """Schedules any other reduction. The name of a softmax or a normalisation stands for all its stages."""
     return _schedule_alone("reduction", sch, block, target)
 
 
-def schedule_injective(sch: Schedule, block: BlockLike, target: Target | str = "cpu") -> Report:
+def schedule_injective(sch: BaseSchedule, block: BlockLike, target: Target | str = "cpu") -> Report:
     """Schedules a block that is one formula for each element."""
     return _schedule_alone("injective", sch, block, target)
 
 
-def _schedule_alone(kind: str, sch: Schedule, block: BlockLike, target: Target | str) -> Report:
+def _schedule_alone(kind: str, sch: BaseSchedule, block: BlockLike, target: Target | str) -> Report:
     ctx = open_context(sch, target, [block])
     found = sch.get(block)
     if ctx.handle(found) is None:

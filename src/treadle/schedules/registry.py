@@ -6,12 +6,12 @@ from typing import Any
 from treadle.errors import ScheduleError
 from treadle.schedules.kinds import KINDS, kind_of
 from treadle.schedules.rules import Rule
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import BlockRV
 from treadle.target import Target
 from treadle.target.registered import RULES
 
-BlockSchedule = Callable[[Schedule, BlockRV, Target], Any]
+BlockSchedule = Callable[[BaseSchedule, BlockRV, Target], Any]
 
 
 def register(kind: str, device: str) -> Callable[[BlockSchedule], BlockSchedule]:

@@ -52,12 +52,12 @@ Result = TypeVar("Result")
 
 def _step(
     primitive: Callable[Concatenate[ScheduleState, Arguments], Result],
-) -> Callable[Concatenate[Schedule, Arguments], Result]:
+) -> Callable[Concatenate[BaseSchedule, Arguments], Result]:
     """Makes a method of a primitive: it enters the trace if it succeeds, and changes nothing if it is refused."""
     name, parameters = primitive.__name__, Parameters(primitive)
 
     @functools.wraps(primitive)
-    def method(self: Schedule, /, *args: Any, **kwargs: Any) -> Result:
+    def method(self: BaseSchedule, /, *args: Any, **kwargs: Any) -> Result:
         state, given, named = self._state, plain(args), plain(kwargs)
         state.begin(name)
         try:
@@ -85,11 +85,8 @@ def _step(
     return method
 
 
-class Schedule:
-    """Rewrites the functions of a module step by step. A step keeps the answer, or raises `ScheduleError`.
-
-    A block can be given by its handle or by its name.
-    """
+class BaseSchedule:
+    """All of `td.Schedule` but `check`, which needs the compiler. The packages below the compiler use this."""
 
     work_on = _step(lookups.work_on)
     get_block = get_sblock = _step(lookups.get_block)

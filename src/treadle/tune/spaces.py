@@ -16,8 +16,8 @@ from treadle.errors import InputError, ScheduleError
 from treadle.ir.expr import static
 from treadle.ir.stmt import PrimFunc
 from treadle.schedules.derived.stages import derive_schedule, is_plain_gemm
-from treadle.scheduling import schedule
 from treadle.scheduling.primitives.sampling import divisors
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import BlockLike, ExprRV, LoopRV
 from treadle.tune.decisions import Chooser, Wishes
 
@@ -30,7 +30,7 @@ class AutoSpace:
         """What to try before anything else, the default aside."""
         return [] if is_plain_gemm(workload.func) else [{"family#1": "derived"}]
 
-    def generate(self, workload: Workload, choose: Chooser) -> schedule.Schedule:
+    def generate(self, workload: Workload, choose: Chooser) -> BaseSchedule:
         sch, constants = workload.new_schedule(), workload.constant_positions
         odds = 0.05 if is_plain_gemm(workload.func) else 2
         if choose("family", "library", ("library", "derived"), (1, odds)) == "derived":
@@ -51,7 +51,7 @@ class ScheduleFn:
         if not callable(self.function):
             raise InputError(f"a space is AutoSpace(), or a function of a Schedule, not {self.function!r}")
 
-    def generate(self, workload: Workload, choose: Chooser) -> schedule.Schedule:
+    def generate(self, workload: Workload, choose: Chooser) -> BaseSchedule:
         return scheduled_by(self.function, _GuidedSchedule(workload.func, choose))
 
 

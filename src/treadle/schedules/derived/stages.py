@@ -13,7 +13,7 @@ from treadle.schedules.default import open_context
 from treadle.schedules.derived import cpu, gpu
 from treadle.schedules.rules import Rule, apply_rule
 from treadle.schedules.steps.inlining import inline_cheap_stages
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import BlockRV
 from treadle.target import Target
 from treadle.target.gpu import GPUTarget
@@ -28,7 +28,7 @@ def is_plain_gemm(func: PrimFunc) -> bool:
     return product is not None and len(loads_in(product.left)) == len(loads_in(product.right)) == 1
 
 
-def derive_schedule(sch: Schedule, target: Target, constants: Sequence[int], choose: Callable[..., Any]) -> None:
+def derive_schedule(sch: BaseSchedule, target: Target, constants: Sequence[int], choose: Callable[..., Any]) -> None:
     """Blocks that it does not touch are left for the library."""
     ctx = open_context(sch, target, constants=constants, choose=choose)
     blocks = blocks_in(ctx.func.body)

@@ -14,7 +14,7 @@ from treadle.ir.visit import substitute, walk
 from treadle.schedules.context import size
 from treadle.schedules.gpu.coalescing import has_whole_vectors, main_load, nearest
 from treadle.schedules.gpu.hardware import USUAL_THREADS, vector_lanes
-from treadle.scheduling.schedule import Schedule
+from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.trace import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.tree import own_loops, path_to
 from treadle.target import Target, as_target
@@ -38,7 +38,7 @@ class Tiling:
     tile: list[LoopRV]
 
 
-def bind_blocks(sch: Schedule, loops: Sequence[LoopRV], target: Target | str = "cuda") -> list[LoopRV]:
+def bind_blocks(sch: BaseSchedule, loops: Sequence[LoopRV], target: Target | str = "cuda") -> list[LoopRV]:
     """Gives each iteration of some perfectly nested loops a block. Returns the bound loops.
 
     `blockIdx.y` and `z` get only loops that are sure to fit. If there are too few of those, all are fused onto `x`.
@@ -63,7 +63,7 @@ def bind_blocks(sch: Schedule, loops: Sequence[LoopRV], target: Target | str = "
     return _bind_in_strides(sch, loops)
 
 
-def _bind_in_strides(sch: Schedule, loops: Sequence[LoopRV]) -> list[LoopRV]:
+def _bind_in_strides(sch: BaseSchedule, loops: Sequence[LoopRV]) -> list[LoopRV]:
     """For sizes, such as sums, by which no division can be proved right. The outer loops get a few blocks each."""
     with sch.atomically():
         *others, last = loops
@@ -80,7 +80,7 @@ def _bind_in_strides(sch: Schedule, loops: Sequence[LoopRV]) -> list[LoopRV]:
 
 
 def bind_threads(
-    sch: Schedule, block: BlockLike | Sequence[LoopRV], threads: int = USUAL_THREADS
+    sch: BaseSchedule, block: BlockLike | Sequence[LoopRV], threads: int = USUAL_THREADS
 ) -> tuple[LoopRV, LoopRV]:
     """Gives a thread to each result of a block, or to each iteration of some perfectly nested loops.
 
@@ -101,7 +101,7 @@ def bind_threads(
         return _spread(sch, loops[:symbolic], loops[symbolic:], threads)
 
 
-def _spread(sch: Schedule, around: list[LoopRV], loops: list[LoopRV], threads: int) -> tuple[LoopRV, LoopRV]:
+def _spread(sch: BaseSchedule, around: list[LoopRV], loops: list[LoopRV], threads: int) -> tuple[LoopRV, LoopRV]:
     with sch.atomically():
         outer, inner = sch.split(_fused(sch, loops), [None, threads])
         if around:
@@ -113,7 +113,7 @@ def _spread(sch: Schedule, around: list[LoopRV], loops: list[LoopRV], threads: i
 
 
 def tile_threads(
-    sch: Schedule,
+    sch: BaseSchedule,
     block: BlockLike,
     threads: Sequence[int] = (16, 16),
     tile: Sequence[int] | None = None,
@@ -148,7 +148,7 @@ def tile_threads(
         return Tiling(blocks, bound, steps, within, inner)
 
 
-def cooperative_load(sch: Schedule, block: BlockLike, index: int, at: LoopRV, lanes: int | None = None) -> BlockRV:
+def cooperative_load(sch: BaseSchedule, block: BlockLike, index: int, at: LoopRV, lanes: int | None = None) -> BlockRV:
     """Has the threads together copy what a block reads of its n-th input, in one iteration of `at`, to shared memory.
 
     Bind the threads first. Returns the copying block.
@@ -161,7 +161,7 @@ def cooperative_load(sch: Schedule, block: BlockLike, index: int, at: LoopRV, la
 
 
 def fill_together(
-    sch: Schedule, block: BlockLike, lanes: int | None = None, threads: Mapping[str, int] | None = None
+    sch: BaseSchedule, block: BlockLike, lanes: int | None = None, threads: Mapping[str, int] | None = None
 ) -> None:
     """Shares out a block's own loops among all the threads of the launch that `compute_at` has put it in.
 
@@ -179,7 +179,7 @@ def fill_together(
         _fill(sch, block, 1, threads)  # less has to be proved of single elements
 
 
-def _fill(sch: Schedule, block: BlockLike, lanes: int | None, threads: Mapping[str, int]) -> None:
+def _fill(sch: BaseSchedule, block: BlockLike, lanes: int | None, threads: Mapping[str, int]) -> None:
     with sch.atomically():
         loops, summed = spatial_and_summed(sch, block)
         if not loops:
@@ -204,7 +204,7 @@ def _fill(sch: Schedule, block: BlockLike, lanes: int | None, threads: Mapping[s
 
 
 def sum_across_threads(
-    sch: Schedule, block: BlockLike, threads: int = USUAL_THREADS, axis: str = "threadIdx.x"
+    sch: BaseSchedule, block: BlockLike, threads: int = USUAL_THREADS, axis: str = "threadIdx.x"
 ) -> LoopRV:
     """Deals out the terms of a reduction to the threads in turn. Returns the bound loop."""
     with sch.atomically():
@@ -216,7 +216,7 @@ def sum_across_threads(
     return inner
 
 
-def spatial_and_summed(sch: Schedule, block: BlockLike) -> tuple[list[LoopRV], list[LoopRV]]:
+def spatial_and_summed(sch: BaseSchedule, block: BlockLike) -> tuple[list[LoopRV], list[LoopRV]]:
     """A block's own loops below any bound one: those that choose a result, and those that it reduces over."""
     found, loops = sch.get(block), sch.get_loops(block)
     own = own_loops(sch.mod[loops[0].function], found) if loops else []
@@ -226,11 +226,11 @@ def spatial_and_summed(sch: Schedule, block: BlockLike) -> tuple[list[LoopRV], l
     return [loop for loop in loops if loop.var not in reduced], [loop for loop in loops if loop.var in reduced]
 
 
-def _fused(sch: Schedule, loops: Sequence[LoopRV]) -> LoopRV:
+def _fused(sch: BaseSchedule, loops: Sequence[LoopRV]) -> LoopRV:
     return loops[0] if len(loops) == 1 else sch.fuse(*loops)
 
 
-def _launch_threads(sch: Schedule, block: BlockLike) -> dict[str, int]:
+def _launch_threads(sch: BaseSchedule, block: BlockLike) -> dict[str, int]:
     """The number of threads on each axis, with x last."""
     loops = sch.get_loops(block)
     nest = path_to(sch.mod[loops[0].function], sch.get(block))[:1] if loops else ()
@@ -241,7 +241,7 @@ def _launch_threads(sch: Schedule, block: BlockLike) -> dict[str, int]:
     return dict(sorted(counts.items(), reverse=True))
 
 
-def _along_memory(sch: Schedule, block: BlockLike, loops: Sequence[LoopRV]) -> tuple[LoopRV, int]:
+def _along_memory(sch: BaseSchedule, block: BlockLike, loops: Sequence[LoopRV]) -> tuple[LoopRV, int]:
     """The loop that runs along the block's access to global memory, and how many lanes its vectors can have."""
     found = sch.get(block)
     load, store = main_load(found), found.body[-1]

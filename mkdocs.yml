@@ -40,6 +40,7 @@ nav:
       - scheduling.md
       - composing.md
       - rules.md
+      - Steps: steps.md
   - Look inside:
       - looking-inside.md
       - raising.md

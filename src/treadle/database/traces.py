@@ -19,9 +19,10 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import Var
 from treadle.ir.stmt import Block
 from treadle.ir.visit import blocks_in, same, substitution
+from treadle.scheduling.handles import BlockRV, Handle, Step, map_handles
 from treadle.scheduling.index_map import IndexMap
 from treadle.scheduling.schedule import BaseSchedule
-from treadle.scheduling.trace import BlockRV, Handle, Step, Trace, map_handles
+from treadle.scheduling.trace import Trace
 
 _LOOKUPS = ("get_block", "get_sblock")
 

@@ -76,7 +76,7 @@ class Kernel:
 
     @cached_property
     def trace(self) -> Trace:
-        return Trace.from_json(self._unit["trace"])
+        return Trace(Trace.from_json(self._unit["trace"]).steps, self._unit.get("printed"))
 
     @cached_property
     def scheduled(self) -> PrimFunc:

@@ -24,6 +24,8 @@ class UnitRecord(TypedDict):
     interface: str
     """As script, the lowered function with no body: all that a host function needs to know to call it."""
     trace: Any
+    printed: NotRequired[str]
+    """The trace as Python, with the comments and the names of sizes that its JSON lacks."""
     original: NotRequired[str]
     """As script, what the trace applies to, if that is not the function in the module."""
     rule: NotRequired[str | None]

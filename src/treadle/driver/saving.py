@@ -85,7 +85,7 @@ def _require_describable(artifact: Artifact) -> None:
     for kernel in artifact.manifest["kernels"]:
         unit = artifact.manifest["units"][kernel["unit"]]
         texts += (kernel["name"], *kernel["ops"], *kernel["nodes"], unit["name"], unit["origin"])
-        texts += (unit.get("rule") or "", *unit.get("warnings", ()))
+        texts += (unit.get("rule") or "", unit.get("printed", ""), *unit.get("warnings", ()))
         texts += (name for name, (_, (_, *_)) in unit.get("choices", {}).items())
     for parameter in artifact.manifest["signature"]["parameters"]:
         texts += (

@@ -62,7 +62,7 @@ def compile_unit(
     """
     sch, origin, report = scheduler.schedule(func, constants)
     backend = backend_for(scheduler.target)
-    scheduled = sch.mod["main"]
+    scheduled, trace = sch.mod["main"], sch.trace.simplified()
     hoisted = hoist_constants(scheduled, constants)
     lowered = backend.lower(hoisted.kernel)
     interface = PrimFunc(lowered.params, (), {"workspace": lowered.attrs["workspace"]})
@@ -72,7 +72,8 @@ def compile_unit(
         origin=origin,
         constants=list(constants),
         interface=interface.script(),
-        trace=sch.trace.simplified().as_json(),
+        trace=trace.as_json(),
+        printed=str(trace),
         rule=report.rule,
         warnings=list(report.warnings),
         choices={key: (choice.value, choice.options) for key, choice in report.choices.items()},

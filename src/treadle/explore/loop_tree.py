@@ -15,7 +15,7 @@ from treadle.ir.expr import Buffer, Expr, Var
 from treadle.ir.printer import print_expr
 from treadle.ir.stmt import Allocate, AxisKind, Block, Body, For, If, LoopKind, PrimFunc, While
 from treadle.ir.visit import bodies, walk
-from treadle.scheduling.trace import LoopRV, handles_in
+from treadle.scheduling.handles import LoopRV, handles_in
 from treadle.scheduling.tree import find
 
 _KINDS = {LoopKind.UNROLLED: "unrolled"}

@@ -87,7 +87,7 @@ def _unit(model: Model, kernel: Kernel) -> dict[str, Any]:
         after = lines if taken.after is taken.before else taken.after["main"].script().split("\n")
         edits.append(_edits(lines, after))
         lines = after
-    return {"stages": stages, "edits": edits}
+    return {"stages": stages, "steps": kernel.trace.as_python(), "edits": edits}
 
 
 def _edits(before: list[str], after: list[str]) -> list[tuple[int, int, list[str]]]:

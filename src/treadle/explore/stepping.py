@@ -5,8 +5,9 @@ from typing import Any
 
 from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
+from treadle.scheduling.handles import Step
 from treadle.scheduling.schedule import BaseSchedule
-from treadle.scheduling.trace import Step, Trace
+from treadle.scheduling.trace import Trace
 
 
 @dataclass(frozen=True)

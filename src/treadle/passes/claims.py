@@ -6,8 +6,8 @@ from treadle.ir.graph import Binding, Constant, Graph, KernelCall, OpCall, Value
 from treadle.ir.module import Module
 from treadle.passes.fusion.legalization import fuse_and_legalize
 from treadle.schedules.default import open_context
+from treadle.schedules.inlining import inline_cheap_stages
 from treadle.schedules.rules import apply_rules
-from treadle.schedules.steps.inlining import inline_cheap_stages
 from treadle.schedules.table import UserRules
 from treadle.scheduling.schedule import BaseSchedule
 from treadle.target import Target

@@ -1,5 +1,6 @@
 """The default schedules: ordinary functions over the public primitives, which look at structure and never at names."""
 
+from treadle.schedules import steps
 from treadle.schedules.choices import Choice
 from treadle.schedules.context import Context
 from treadle.schedules.default import apply
@@ -42,6 +43,7 @@ __all__ = [
     "schedule_matmul",
     "schedule_reduction",
     "schedule_window",
+    "steps",
     "sum_across_threads",
     "tile_threads",
 ]

@@ -20,8 +20,8 @@ from treadle.ir.indexing import strided_offset
 from treadle.ir.stmt import SCHEDULED, Axis, AxisKind, Block, LoopKind, PrimFunc
 from treadle.ir.visit import expressions_in, same, substitute
 from treadle.schedules.choices import Choice, is_plain, plain_value
+from treadle.scheduling.handles import BlockRV, LoopRV
 from treadle.scheduling.schedule import BaseSchedule
-from treadle.scheduling.trace import BlockRV, LoopRV
 from treadle.scheduling.tree import find, own_loops, path_to
 from treadle.target import Target
 

@@ -13,14 +13,14 @@ from treadle.schedules.context import Chooser, Context, is_untouched
 from treadle.schedules.cpu.rules import compute_inside
 from treadle.schedules.fusion_requests import FusionRequests, implied_by_scopes
 from treadle.schedules.gpu.rules import bind_irregular_nests, schedule_with_producers
+from treadle.schedules.inlining import inline_cheap_stages
 from treadle.schedules.report import Outcome, Report, why_left
 from treadle.schedules.review import review
 from treadle.schedules.rules import Rule, apply_rules
 from treadle.schedules.stages import Stages
-from treadle.schedules.steps.inlining import inline_cheap_stages
 from treadle.schedules.table import UserRules, rule_table
+from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.schedule import BaseSchedule
-from treadle.scheduling.trace import BlockRV
 from treadle.target import Target, as_target
 from treadle.target.gpu import GPUTarget
 

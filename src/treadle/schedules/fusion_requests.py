@@ -9,7 +9,7 @@ from treadle.errors import ScheduleError
 from treadle.schedules.context import Context
 from treadle.schedules.report import Outcome
 from treadle.schedules.stages import Stages
-from treadle.scheduling.trace import BlockRV
+from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.tree import find
 
 

@@ -4,7 +4,7 @@ from treadle.analysis.structure import contraction, loads_in
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import expressions_in
 from treadle.schedules.context import is_injective
-from treadle.schedules.product import as_product
+from treadle.schedules.steps.gemm import gemm_of
 
 KINDS = ("matmul", "conv", "window", "reduction", "injective")
 """Products, plain or batched; convolutions, ordinary or grouped; depthwise convolutions and pools; all other
@@ -18,7 +18,7 @@ def kind_of(block: Block) -> str | None:
     if not block.init:
         return None
     found = contraction(block)
-    if found and (found.columns or as_product(block) or not _slides(block)):
+    if found and (found.columns or gemm_of(block) or not _slides(block)):
         return "conv" if _slides(block) else "matmul"
     return "window" if _slides(block) else "reduction"
 

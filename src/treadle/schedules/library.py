@@ -5,8 +5,8 @@ from treadle.schedules.default import open_context, schedule_pending
 from treadle.schedules.kinds import kind_of
 from treadle.schedules.report import Report
 from treadle.schedules.table import UserRules
+from treadle.scheduling.handles import BlockLike
 from treadle.scheduling.schedule import BaseSchedule
-from treadle.scheduling.trace import BlockLike
 from treadle.target import Target
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from treadle.errors import ScheduleError
 from treadle.schedules.kinds import KINDS, kind_of
 from treadle.schedules.rules import Rule
+from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.schedule import BaseSchedule
-from treadle.scheduling.trace import BlockRV
 from treadle.target import Target
 from treadle.target.registered import RULES
 

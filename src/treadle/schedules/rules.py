@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.errors import ScheduleError
 from treadle.schedules.context import Context, Refused
-from treadle.scheduling.trace import BlockRV
+from treadle.scheduling.handles import BlockRV
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from treadle.ir.stmt import Block, Body, Evaluate, For, If, LoopKind, PrimFunc, 
 from treadle.ir.visit import bodies, substitute
 from treadle.lowering.kernel.hoist import hoist_constants
 from treadle.schedules.context import TYPICAL_SIZE
-from treadle.schedules.steps.tiles import THREADED_WORK
+from treadle.schedules.threads import THREADED_WORK
 from treadle.target import Target
 from treadle.target.gpu import GPUTarget
 

@@ -12,7 +12,7 @@ from treadle.schedules.context import Context, is_untouched
 from treadle.schedules.cpu import rules as cpu
 from treadle.schedules.gpu import rules as gpu
 from treadle.schedules.rules import Rule
-from treadle.scheduling.trace import BlockRV
+from treadle.scheduling.handles import BlockRV
 from treadle.target import Target
 from treadle.target.gpu import GPUTarget
 from treadle.target.registered import registered_rules

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from treadle.errors import ScheduleError
-from treadle.scheduling.trace import BlockLike, LoopRV, Step, map_handles
+from treadle.scheduling.handles import BlockLike, LoopRV, Step, map_handles
 
 _Call = tuple[Any, ...]
 """The name of a step, and its arguments."""

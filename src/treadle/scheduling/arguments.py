@@ -8,7 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from treadle.ir.expr import Buffer, Const
-from treadle.scheduling.trace import BlockRV, LoopRV
+from treadle.scheduling.handles import BlockRV, LoopRV
 from treadle.scheduling.tree import Refusal
 
 _WORDS = {

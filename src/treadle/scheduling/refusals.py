@@ -8,7 +8,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.printer import print_script
 from treadle.ir.stmt import PrimFunc
 from treadle.scheduling.advice import tried_advice
-from treadle.scheduling.trace import BlockRV, LoopRV, Step
+from treadle.scheduling.handles import BlockRV, LoopRV, Step
 from treadle.scheduling.tree import Refusal, blocks, find, identity
 
 

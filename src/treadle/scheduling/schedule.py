@@ -17,6 +17,8 @@ from treadle.ir.expr import TooDeep
 from treadle.ir.module import Module
 from treadle.ir.stmt import Block, For, PrimFunc
 from treadle.scheduling.arguments import Parameters, plain
+from treadle.scheduling.handles import BlockLike, BlockRV, ExprRV, Handle, LoopRV, Step, handles_in, map_handles
+from treadle.scheduling.notes import Notes
 from treadle.scheduling.primitives import (
     annotating,
     blockizing,
@@ -43,7 +45,7 @@ from treadle.scheduling.primitives import (
 )
 from treadle.scheduling.refusals import schedule_error
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, BlockRV, ExprRV, Handle, LoopRV, Step, Trace, handles_in, map_handles
+from treadle.scheduling.trace import Trace
 from treadle.scheduling.tree import Reference, Refusal, find, path_to
 
 Arguments = ParamSpec("Arguments")
@@ -74,7 +76,8 @@ def _step(
         if state.decision is not None:  # which is always the last parameter
             args, kwargs = args[: len(parameters) - 1], {**kwargs, "decision": state.decision}
         made = handles_in(result)
-        self._steps.append(Step(name, args, kwargs, plain(result), tuple(_hint(state.mod, each) for each in made)))
+        notes = Notes(tuple(_hint(state.mod, each) for each in made))
+        self._steps.append(Step(name, args, kwargs, plain(result), notes))
         state.adopt(made)
         return result
 

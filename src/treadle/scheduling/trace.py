@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Var
+from treadle.scheduling.handles import (
+    DEEPEST,
+    BlockRV,
+    ExprRV,
+    Handle,
+    LoopRV,
+    Step,
+    handles_in,
+    labels_of,
+    map_handles,
+)
 from treadle.scheduling.index_map import IndexMap
-from treadle.scheduling.variables import variables_for
+from treadle.scheduling.notes import Notes
+from treadle.scheduling.printing import line_for_each, outline
 
 FORMAT_VERSION = 1
 MOST_STEPS = 100_000
-_DEEPEST = 4
-"""How deep lists may nest in a stored step."""
 
 STEP_NAMES = frozenset(
     """add_unit_loop annotate bind blockize cache_inplace cache_read cache_write compute_at
@@ -32,93 +41,12 @@ STEP_NAMES = frozenset(
 """The methods that a stored trace may call. It may come from anywhere, so it can name no others."""
 
 
-@dataclass(frozen=True, eq=False)
-class BlockRV:
-    """A handle to a block, which follows it through later steps. The root block has no identity."""
-
-    function: str
-    identity: object
-
-
-@dataclass(frozen=True, eq=False)
-class LoopRV:
-    """A handle to a loop, good until a step replaces that loop."""
-
-    function: str
-    var: Var
-
-
-@dataclass(frozen=True, eq=False)
-class ExprRV:
-    """A handle to a sampled number, which steps take in place of one."""
-
-    value: int | None
-
-
-Handle = BlockRV | LoopRV | ExprRV
-BlockLike = BlockRV | str
-
-AT_ROOT, INLINED = Var("root"), Var("inline")
-"""What a sampled location has in place of a loop's variable, if its block is to stay where it is or be inlined."""
-
-_LETTERS = {BlockRV: "b", LoopRV: "l", ExprRV: "v"}
-
-
-class StepKind(NamedTuple):
-    """TVM's name for a step, such as "ComputeAt"."""
-
-    name: str
-
-
-_TVM_KINDS = {"rfactor": "RFactor", "reindex": "ReIndex"}
-
-
-@dataclass(frozen=True)
-class Step:
-    """One call. Its arguments and its result are handles, index maps, plain data and lists of those.
-
-    `names` are those of the blocks and loops in the result, which only printing uses.
-    """
-
-    name: str
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    result: Any = None
-    names: tuple[str, ...] = field(default=(), compare=False)
-
-    @property
-    def kind(self) -> StepKind:
-        return StepKind(_TVM_KINDS.get(self.name) or self.name.title().replace("_", ""))
-
-    @property
-    def handles_used(self) -> list[Handle]:
-        return handles_in([*self.args, *self.kwargs.values()])
-
-
-def handles_in(value: Any) -> list[Handle]:
-    found: list[Handle] = []
-    map_handles(value, found.append)
-    return found
-
-
-def _is_not_finite(value: Any) -> bool:
-    """Neither Python nor JSON has a literal for such a float."""
-    return isinstance(value, float) and not math.isfinite(value)
-
-
-def map_handles(value: Any, rewrite: Callable[[Handle], Any], depth: int = _DEEPEST) -> Any:
-    if isinstance(value, list | tuple) and depth:
-        return (list if isinstance(value, list) else tuple)(map_handles(item, rewrite, depth - 1) for item in value)
-    if isinstance(value, dict) and depth:
-        return {key: map_handles(item, rewrite, depth - 1) for key, item in value.items()}
-    return rewrite(value) if isinstance(value, Handle) else value
-
-
 class Trace:
     """A schedule's steps, in order. `str` of it is Python that defines `apply_trace(sch)`."""
 
-    def __init__(self, steps: tuple[Step, ...] = ()) -> None:
-        self.steps = steps
+    def __init__(self, steps: tuple[Step, ...] = (), printed: str | None = None) -> None:
+        """`printed` is how these steps printed before they were stored, which leaves out most of their notes."""
+        self.steps, self._printed = steps, printed
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -157,45 +85,15 @@ class Trace:
     def _kept(self, remove_postproc: bool) -> Trace:
         return Trace(tuple(takewhile(lambda step: not remove_postproc or step.name != "enter_postproc", self.steps)))
 
-    def _labels(self) -> dict[Handle, str]:
-        made = [handle for step in self.steps for handle in handles_in(step.result)]
-        return {handle: f"{_LETTERS[type(handle)]}{number}" for number, handle in enumerate(made)}
-
-    def _hints(self) -> dict[Handle, str]:
-        return {handle: name for step in self.steps for handle, name in zip(handles_in(step.result), step.names)}
-
     def __str__(self) -> str:
         """Python that defines `apply_trace(sch)`."""
-        return "\n    ".join(["def apply_trace(sch):", *(self.as_python() or ["pass"])]) + "\n"
+        return self._printed or "\n    ".join(["def apply_trace(sch):", *(outline(self.steps) or ["pass"])]) + "\n"
 
     __repr__ = __str__
 
     def as_python(self, remove_postproc: bool = False) -> list[str]:
         """A line of Python for each step."""
-        flow = [(step.handles_used, handles_in(step.result)) for step in self.steps]
-        names = variables_for(flow, self._labels() | self._hints())
-
-        def text(value: Any) -> str:
-            if isinstance(value, list):
-                return f"[{', '.join(map(text, value))}]"
-            if isinstance(value, tuple):
-                return f"({', '.join(map(text, value))}{',' * (len(value) == 1)})"
-            if isinstance(value, dict):
-                return "{" + ", ".join(f"{text(key)}: {text(item)}" for key, item in value.items()) + "}"
-            if isinstance(value, str) and value.isascii():
-                return json.dumps(value)
-            if _is_not_finite(value):
-                return f'float("{value}")'
-            return names[value] if isinstance(value, Handle) else repr(value)
-
-        lines = []
-        for step in self._kept(remove_postproc):
-            arguments = [*map(text, step.args), *(f"{key}={text(value)}" for key, value in step.kwargs.items())]
-            several = isinstance(step.result, list) and len(step.result) > 1
-            target = text(step.result)[1:-1] if several else text(step.result)
-            call = f"sch.{step.name}({', '.join(arguments)})"
-            lines.append(f"{target} = {call}" if handles_in(step.result) else call)
-        return lines
+        return line_for_each(self._kept(remove_postproc).steps)
 
     def show(self, style: str | None = None, black_format: bool = False) -> None:
         """Prints the trace as Python."""
@@ -222,7 +120,7 @@ class Trace:
 
     def as_json(self, remove_postproc: bool = False) -> dict[str, Any]:
         """Plain data, for `json.dump`."""
-        labels = self._labels()
+        kept, labels = self._kept(remove_postproc), labels_of(self.steps)
 
         def encode(value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -231,15 +129,15 @@ class Trace:
                 return {"dict": {key: encode(item) for key, item in value.items()}}
             if isinstance(value, Handle):
                 return {"handle": labels[value]}
-            if _is_not_finite(value):
+            if isinstance(value, float) and not math.isfinite(value):  # which JSON has no literal for
                 return {"float": str(value)}
             return value.as_json() if isinstance(value, IndexMap) else value
 
         steps = [
             [step.name, encode(step.args), {k: encode(v) for k, v in step.kwargs.items()}, encode(step.result)]
-            for step in self._kept(remove_postproc)
+            for step in kept
         ]
-        names = {labels[handle]: name for handle, name in self._kept(remove_postproc)._hints().items()}
+        names = {labels[h]: name for step in kept for h, name in zip(handles_in(step.result), step.notes.names)}
         return {"version": FORMAT_VERSION, "steps": steps, "names": names}
 
     @staticmethod
@@ -272,11 +170,11 @@ def _read_step(handles: dict[str, Handle], names: Any, name: str, args: Any, kwa
         raise ValueError(f"{name!r} with {list(kwargs)} is not a step of a schedule")
 
     def read(value: Any, depth: int) -> Any:
-        if isinstance(value, list) and depth < _DEEPEST:
+        if isinstance(value, list) and depth < DEEPEST:
             return [read(item, depth + 1) for item in value]
         if isinstance(value, dict) and "float" in value:
             return float(value["float"])
-        if isinstance(value, dict) and "dict" in value and depth < _DEEPEST:
+        if isinstance(value, dict) and "dict" in value and depth < DEEPEST:
             return {key: read(item, depth + 1) for key, item in value["dict"].items()}
         if isinstance(value, dict):
             return handles[value["handle"]] if "handle" in value else IndexMap.from_json(**value)
@@ -291,4 +189,4 @@ def _read_step(handles: dict[str, Handle], names: Any, name: str, args: Any, kwa
         kinds: dict[str, Handle] = {"b": BlockRV("", None), "l": LoopRV("", Var(label)), "v": ExprRV(None)}
         handles[label] = kinds[label[0]]
     hints = tuple(str(names[made["handle"]]) for made in results if made["handle"] in names)
-    return Step(name, arguments, keywords, read(result, 0), hints)
+    return Step(name, arguments, keywords, read(result, 0), Notes(hints))

@@ -16,9 +16,9 @@ from treadle.errors import InputError, ScheduleError
 from treadle.ir.expr import static
 from treadle.ir.stmt import PrimFunc
 from treadle.schedules.derived.stages import derive_schedule, is_plain_gemm
+from treadle.scheduling.handles import BlockLike, ExprRV, LoopRV
 from treadle.scheduling.primitives.sampling import divisors
 from treadle.scheduling.schedule import BaseSchedule
-from treadle.scheduling.trace import BlockLike, ExprRV, LoopRV
 from treadle.tune.decisions import Chooser, Wishes
 
 

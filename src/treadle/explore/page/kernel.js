@@ -105,7 +105,7 @@ class KernelView {
 
   // The trace's first line is its `def`, which stands for the function before any step.
   drawSteps() {
-    const lines = this.unit.stages.trace.text.split("\n").slice(0, this.unit.edits.length + 1);
+    const lines = ["def apply_trace(sch):", ...this.unit.steps.map((text) => `    ${text}`)];
     byId("steps").replaceChildren(
       ...lines.map((text, step) => {
         const line = codeLine(text, "python", this.unit.edits[step - 1]?.length === 0 ? "idle" : "");

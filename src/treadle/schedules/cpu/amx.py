@@ -18,11 +18,11 @@ from treadle.ir.stmt import AxisKind, Block, Store
 from treadle.ir.visit import same, subexpressions
 from treadle.schedules.context import Context, block_loads, read_at, size
 from treadle.schedules.cpu.dots import narrow_factors
-from treadle.schedules.product import Product, as_product
-from treadle.schedules.steps.packing import fill_panels, pack
-from treadle.schedules.steps.tiles import fused, is_worth_threads, run_on_threads
+from treadle.schedules.cpu.packing import fill_operand, pack_operand
+from treadle.schedules.steps.gemm import Gemm, gemm_of
+from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.intrinsics.amx import Strip
-from treadle.scheduling.trace import BlockRV
 
 _ENOUGH_TASKS = 16
 
@@ -66,19 +66,19 @@ def is_strips(ctx: Context, handle: BlockRV) -> bool:
 
 
 def strips(ctx: Context, handle: BlockRV) -> None:
-    sch, whole, product = ctx.sch, _whole_strip(ctx, handle), as_product(ctx.block(handle))
-    assert whole is not None and product is not None
-    staged, epilogue = _stage_left(ctx, handle, product), _epilogue(ctx, handle)
-    strip, by_rows = _plan(ctx, product, whole)
+    sch, whole, gemm = ctx.sch, _whole_strip(ctx, handle), gemm_of(ctx.block(handle))
+    assert whole is not None and gemm is not None
+    staged, epilogue = _stage_left(ctx, handle, gemm), _epilogue(ctx, handle)
+    strip, by_rows = _plan(ctx, gemm, whole)
     threaded, word = is_worth_threads(ctx, handle), strip.instruction.depth
-    packer = pack(ctx, handle, product.right, product.column.var, STRIP_SIDE, product.reduction, depth=word)
+    packer = pack_operand(ctx, handle, gemm.b, STRIP_SIDE, depth=word)
 
-    *leading, across = sch.get_loops(handle)[: -len(product.reduction)]
+    *leading, across = sch.get_loops(handle)[: -len(gemm.k)]
     images, count = leading[: -len(strip.rows)], len(strip.rows)
     chunks, rows = zip(*(sch.split(loop, [None, height]) for loop, height in zip(leading[-count:], strip.rows)))
     panels, columns = sch.split(across, [None, STRIP_SIDE])
     # A panel meets every row in turn if they all stay in the cache. Otherwise a chunk of them meets every panel.
-    by_panels = not by_rows and _bytes(product.left) * 2 <= ctx.target.l2_bytes
+    by_panels = not by_rows and _bytes(gemm.a) * 2 <= ctx.target.l2_bytes
     outer = [panels, *images, *chunks] if by_panels else [*images, *chunks, panels]
     sch.reorder(*outer, *rows, columns)
     sch.reverse_compute_at(epilogue, outer[-1], preserve_unit_loops=True)
@@ -87,7 +87,7 @@ def strips(ctx: Context, handle: BlockRV) -> None:
         if by_rows:
             sch.compute_at(staged, task, preserve_unit_loops=True)
         _copy_rows(ctx, staged, outer=int(by_rows))
-    fill_panels(ctx, packer, product.right, product.column.var, STRIP_SIDE, depth=word)
+    fill_operand(ctx, packer, gemm.b, depth=word)
     sch.vectorize(sch.get_loops(epilogue)[-1])
     sch.tensorize(rows[0], strip.name)
     if threaded:
@@ -98,17 +98,17 @@ def _bytes(load: Load) -> int:
     return size(*load.buffer.shape) * dt.itemsize(load.dtype)
 
 
-def _plan(ctx: Context, product: Product, whole: Strip) -> tuple[Strip, bool]:
+def _plan(ctx: Context, gemm: Gemm, whole: Strip) -> tuple[Strip, bool]:
     """The strip, and whether threads share out chunks of rows, each of which they stage for themselves.
 
     They do if there are enough rows, and the weights stay in the cache from one chunk to the next.
     """
-    squares, cache = max(product.rows // STRIP_SIDE, 1), ctx.target.l2_bytes
-    by_rows = squares >= _ENOUGH_TASKS and _bytes(product.right) * 2 <= cache
-    by_rows = ctx.choose("by_rows", by_rows or size(product.column.extent) == STRIP_SIDE, (False, True))
+    squares, cache = max(gemm.rows // STRIP_SIDE, 1), ctx.target.l2_bytes
+    by_rows = squares >= _ENOUGH_TASKS and _bytes(gemm.b) * 2 <= cache
+    by_rows = ctx.choose("by_rows", by_rows or size(gemm.n.extent) == STRIP_SIDE, (False, True))
     most = MOST_SQUARES
     if by_rows:
-        most = min(most, cache // 4 * squares // max(_bytes(product.left), 1), squares * 2 // _ENOUGH_TASKS)
+        most = min(most, cache // 4 * squares // max(_bytes(gemm.a), 1), squares * 2 // _ENOUGH_TASKS)
     most = ctx.choose("chunk", max(most, 1), (1, 2, 4, MOST_SQUARES))
     rows: list[int] = []
     for extent, part in zip(reversed(whole.rows), reversed(whole.square)):
@@ -116,13 +116,13 @@ def _plan(ctx: Context, product: Product, whole: Strip) -> tuple[Strip, bool]:
         rows.insert(0, count * part)
         most //= count
     # A strip of one square would make as many requests as it has loads.
-    prefetch = ctx.is_constant(product.right.buffer) and not by_rows and tuple(rows) != whole.square
+    prefetch = ctx.is_constant(gemm.b.buffer) and not by_rows and tuple(rows) != whole.square
     return replace(whole, rows=tuple(rows), prefetch=ctx.choose("prefetch", prefetch, (False, True))), by_rows
 
 
-def _stage_left(ctx: Context, handle: BlockRV, product: Product) -> BlockRV | None:
+def _stage_left(ctx: Context, handle: BlockRV, gemm: Gemm) -> BlockRV | None:
     """The stage that makes the left operand, unless it only copies one that is laid out alike."""
-    producer = ctx.producer(product.left.buffer, handle)
+    producer = ctx.producer(gemm.a.buffer, handle)
     if producer is None:
         return None
     ctx.take(producer)

@@ -12,14 +12,17 @@ from treadle.analysis.structure import sole_store
 from treadle.ir.expr import ONE, static
 from treadle.ir.visit import same
 from treadle.schedules.context import Context, block_loads, size, volume
-from treadle.schedules.cpu.blocking import Tile, even_part, register_tiles, tile_registers
+from treadle.schedules.cpu.blocking import even_part, register_tiles, tile_registers
 from treadle.schedules.cpu.elementwise import elementwise
-from treadle.schedules.cpu.gemm import multiply_below, stage_left
+from treadle.schedules.cpu.gemm import multiply_below, stage_a
+from treadle.schedules.cpu.packing import fill_operand, pack_operand
 from treadle.schedules.cpu.rows import gather_rows, row_stages
-from treadle.schedules.product import Product, as_product
-from treadle.schedules.steps.packing import can_pack, fill_panels, pack
-from treadle.schedules.steps.tiles import epilogue_of, fused, is_worth_threads, run_on_threads
-from treadle.scheduling.trace import BlockRV, LoopRV
+from treadle.schedules.epilogues import epilogue_of
+from treadle.schedules.steps.gemm import Gemm, gemm_of
+from treadle.schedules.steps.panels import can_pack
+from treadle.schedules.steps.tiling import Tile
+from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.scheduling.handles import BlockRV, LoopRV
 
 _ENOUGH_HEADS = 6
 """With fewer, threads share out chunks of rows, and the keys and values are packed beforehand."""
@@ -33,7 +36,7 @@ class _Side:
     """One of the two products."""
 
     handle: BlockRV
-    product: Product
+    gemm: Gemm
     tile: Tile
     is_constant: bool
 
@@ -41,17 +44,17 @@ class _Side:
 def _is_plain(ctx: Context, handle: BlockRV) -> bool:
     """Whether a block is a batch of matrix products whose axes are in the usual order."""
     block = ctx.block(handle)
-    product, store = as_product(block), sole_store(block)
-    if product is None or store is None or product.group or len(product.reduction) != 1 or len(block.axes) < 3:
+    gemm, store = gemm_of(block), sole_store(block)
+    if gemm is None or store is None or gemm.group or len(gemm.k) != 1 or len(block.axes) < 3:
         return False
-    usual = product.row is block.axes[-3] and same(store.indices, [axis.var for axis in block.axes[:-1]])
-    return usual and can_pack(product.right, product.column.var)
+    usual = gemm.m is block.axes[-3] and same(store.indices, [axis.var for axis in block.axes[:-1]])
+    return usual and can_pack(gemm.b, gemm.n.var)
 
 
 def _chain(ctx: Context, second: BlockRV) -> tuple[BlockRV, BlockRV] | None:
     """The first product, and the last stage between it and the second."""
-    product = as_product(ctx.block(second))
-    weights = ctx.producer(product.left.buffer, second) if product and _is_plain(ctx, second) else None
+    gemm = gemm_of(ctx.block(second))
+    weights = ctx.producer(gemm.a.buffer, second) if gemm and _is_plain(ctx, second) else None
     if weights is None:
         return None
     stages = row_stages(ctx, weights)
@@ -72,16 +75,16 @@ def attention(ctx: Context, handle: BlockRV) -> None:
     scorer, weights = chain
     ctx.take(scorer)
     ctx.take(weights)
-    queries = stage_left(ctx, scorer)
+    queries = stage_a(ctx, scorer)
     scores, result = epilogue_of(ctx, scorer), epilogue_of(ctx, handle)
     first = _side(ctx, scorer, 6)
-    is_strided = static(first.product.column.extent) is not None  # else each row's address takes a register
+    is_strided = static(first.gemm.n.extent) is not None  # else each row's address takes a register
     second = _side(ctx, handle, first.tile.rows * (1 + is_strided))
-    packers = [(side, _pack(ctx, side)) for side in (first, second)]
+    packers = [(side, pack_operand(ctx, side.handle, side.gemm.b, side.tile.named[1])) for side in (first, second)]
     threaded = is_worth_threads(ctx, scorer, cost=2)
 
     *heads, row = _leading_loops(ctx, result, handle)
-    chunks, within = sch.split(row, [None, _chunk_rows(ctx, first.product, max(first.tile.rows, second.tile.rows))])
+    chunks, within = sch.split(row, [None, _chunk_rows(ctx, first.gemm, max(first.tile.rows, second.tile.rows))])
     sch.reorder(*heads, chunks, within)
     by_head = bool(heads) and size(*map(ctx.extent, heads)) >= _ENOUGH_HEADS
     by_head = bool(heads) and ctx.choose("by_head", by_head, (False, True))
@@ -96,10 +99,10 @@ def attention(ctx: Context, handle: BlockRV) -> None:
         is_private = by_head and not side.is_constant
         if is_private:
             sch.compute_at(packer, task, preserve_unit_loops=True)
-        fill_panels(ctx, packer, side.product.right, side.product.column.var, side.tile.columns, int(is_private))
+        fill_operand(ctx, packer, side.gemm.b, is_private)
 
-    multiply_below(ctx, scorer, outer, first.tile, scores)
-    multiply_below(ctx, handle, outer, second.tile, result)
+    multiply_below(ctx, scorer, first.tile, scores)
+    multiply_below(ctx, handle, second.tile, result)
     if queries is not None:
         elementwise(ctx, queries, outer)
     for mark, loop in marks:
@@ -109,22 +112,17 @@ def attention(ctx: Context, handle: BlockRV) -> None:
 
 
 def _side(ctx: Context, handle: BlockRV, tallest: int) -> _Side:
-    product = as_product(ctx.block(handle))
-    assert product is not None and product.row is not None
-    extents = size(product.row.extent), size(product.column.extent)
+    gemm = gemm_of(ctx.block(handle))
+    assert gemm is not None and gemm.m is not None
+    extents = size(gemm.m.extent), size(gemm.n.extent)
     best, *others = register_tiles(*extents, ctx.lanes(handle), tile_registers(ctx), tallest)
-    return _Side(handle, product, ctx.choose("tile", best, others[:3]), ctx.is_constant(product.right.buffer))
+    return _Side(handle, gemm, ctx.choose("tile", best, others[:3]), ctx.is_constant(gemm.b.buffer))
 
 
-def _pack(ctx: Context, side: _Side) -> BlockRV:
-    product = side.product
-    return pack(ctx, side.handle, product.right, product.column.var, side.tile.columns, product.reduction)
-
-
-def _chunk_rows(ctx: Context, product: Product, height: int) -> int:
-    tile_bytes = volume([product.column]) * height * dt.itemsize(product.right.dtype)
+def _chunk_rows(ctx: Context, gemm: Gemm, height: int) -> int:
+    tile_bytes = volume([gemm.n]) * height * dt.itemsize(gemm.b.dtype)
     most = ctx.choose("chunk", max(_SCORE_BYTES // tile_bytes, _LEAST_ROWS // height), (2, 4, 8, 16))
-    return even_part(-(-size(product.row.extent if product.row else ONE) // height), most) * height
+    return even_part(-(-size(gemm.m.extent if gemm.m else ONE) // height), most) * height
 
 
 def _leading_loops(ctx: Context, epilogue: BlockRV, handle: BlockRV) -> list[LoopRV]:

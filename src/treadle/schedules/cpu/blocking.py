@@ -1,13 +1,11 @@
 """The sizes of a matrix product's tiles and blocks, from its shape and from the target's registers and caches."""
 
 import math
-from dataclasses import dataclass
-from enum import StrEnum, auto
-from typing import NamedTuple
 
 from treadle import dtype as dt
 from treadle.schedules.context import Context, size, stride, volume
-from treadle.schedules.product import Product
+from treadle.schedules.steps.gemm import Gemm
+from treadle.schedules.steps.tiling import Blocking, Order, Tile
 
 _LATENCY = 4
 """Cycles from one multiply-add to the next on the same register. Two start in each cycle, and so do two loads."""
@@ -18,48 +16,22 @@ ENOUGH_TASKS = 8
 """Fewer tasks than this share out badly among threads."""
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-
-
-class Order(StrEnum):
-    """What the threads share out."""
-
-    BATCH = auto()  # whole matrices
-    ROWS = auto()  # chunks of rows, each of which meets every panel: for a right operand smaller than the left
-    PANELS = auto()  # panels of the right operand, each of which meets every row
-
-
-@dataclass(frozen=True)
-class Blocking:
-    tile: Tile
-    order: Order
-    chunk: int
-    """How many tiles of rows make a chunk; 0 if the rows are not split."""
-    blocks: int
-    """Into how many parts the sum is cut, so that a panel's part stays in the second-level cache."""
-    unroll: int
-    prefetch: bool
-    """Whether the next panel should be fetched from memory while this one is in use."""
-
-
-def plan_blocking(ctx: Context, product: Product, lanes: int) -> Blocking:
-    rows = size(product.row.extent) if product.row else 1
-    columns, item = product.group or size(product.column.extent), dt.itemsize(product.right.dtype)
-    tile, cache = choose_tile(ctx, rows, columns, lanes, most_rows(product)), ctx.target.l2_bytes
-    tiles, panels = -(-rows // tile.rows), -(-size(product.column.extent) // tile.columns)
-    batch, images = volume(product.batch), volume(product.images)
-    left_bytes, right_bytes = (size(*load.buffer.shape) * item for load in (product.left, product.right))
-    panel_bytes = volume(product.reduction) * tile.columns * item
+def plan_blocking(ctx: Context, gemm: Gemm, lanes: int, may_unroll: bool) -> Blocking:
+    rows = size(gemm.m.extent) if gemm.m else 1
+    columns, item = gemm.group or size(gemm.n.extent), dt.itemsize(gemm.b.dtype)
+    tile, cache = choose_tile(ctx, rows, columns, lanes, most_rows(gemm)), ctx.target.l2_bytes
+    tiles, panels = -(-rows // tile.rows), -(-size(gemm.n.extent) // tile.columns)
+    batch, images = volume(gemm.batch), volume(gemm.images)
+    left_bytes, right_bytes = (size(*load.buffer.shape) * item for load in (gemm.a, gemm.b))
+    panel_bytes = volume(gemm.k) * tile.columns * item
     # The panel in use, the next one and the left operand share the cache.
     blocks = panel_bytes * 8 // cache if panel_bytes * 3 > cache and tiles > 1 else 1
     blocks = ctx.choose("blocks", blocks, [n for n in (1, 2, 4, 8, 16) if n == 1 or panel_bytes >= n * 8192])
-    unroll = plan_unrolling(ctx)
+    unroll = plan_unrolling(ctx) if may_unroll else 1
 
     # A right operand that changes is better packed by the task that uses its panel.
-    is_stored = product.left.buffer in ctx.func.buffers and ctx.is_constant(product.right.buffer)
-    if product.row and product.row.extent.vars and is_stored and batch * images == 1 and panels * 2 >= ENOUGH_TASKS:
+    is_stored = gemm.a.buffer in ctx.func.buffers and ctx.is_constant(gemm.b.buffer)
+    if gemm.m and gemm.m.extent.vars and is_stored and batch * images == 1 and panels * 2 >= ENOUGH_TASKS:
         # A typical number of rows is one chunk. Far more would leave the cache between one panel and the next.
         return Blocking(tile, Order.ROWS, ctx.choose("chunk", tiles, (tiles // 2, tiles * 2)), blocks, unroll, True)
 
@@ -70,7 +42,7 @@ def plan_blocking(ctx: Context, product: Product, lanes: int) -> Blocking:
     if order is Order.ROWS:
         # A chunk's rows of the left operand and of the result stay in the cache for all the panels. If the right
         # operand does not stay there too, the chunk must be large enough to pay for fetching it.
-        tile_bytes = tile.rows * (left_bytes // (batch * images * rows) + size(product.column.extent) * item)
+        tile_bytes = tile.rows * (left_bytes // (batch * images * rows) + size(gemm.n.extent) * item)
         prefetch = right_bytes * 3 > cache
         most = min(max(cache // 4 // tile_bytes, 16 if prefetch else 1), tiles * images * batch // ENOUGH_TASKS // 2)
         chunks = (even_part(tiles, n) for n in (1, 2, 4, 8, 16, 32, 64))
@@ -95,15 +67,15 @@ def plan_unrolling(ctx: Context) -> int:
     return ctx.choose("unroll", 4, (1, 2, 8))
 
 
-def most_rows(product: Product) -> int:
+def most_rows(gemm: Gemm) -> int:
     """Rows a multiple of 4,096 bytes apart share a set of the first-level cache, which may have only 8 ways.
 
     Rows that are not a fixed distance apart each need a register for their address.
     """
-    apart = stride(product.left, product.row.var) if product.row else None
+    apart = stride(gemm.a, gemm.m.var) if gemm.m else None
     if not apart:
         return 8
-    return min(6 * 4096 // math.gcd(apart * dt.itemsize(product.left.dtype), 4096), _TALLEST)
+    return min(6 * 4096 // math.gcd(apart * dt.itemsize(gemm.a.dtype), 4096), _TALLEST)
 
 
 def tile_registers(ctx: Context) -> int:

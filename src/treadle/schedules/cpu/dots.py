@@ -6,10 +6,10 @@ from treadle.ir.instructions import Instruction, dot_instruction
 from treadle.ir.stmt import Block
 from treadle.schedules.context import Context, stride
 from treadle.schedules.cpu.elementwise import elementwise
-from treadle.schedules.product import Product
-from treadle.schedules.steps.packing import can_pack
-from treadle.schedules.steps.tiles import MEMORY_COST, fused, is_worth_threads, run_on_threads
-from treadle.scheduling.trace import BlockRV
+from treadle.schedules.steps.gemm import Gemm
+from treadle.schedules.steps.panels import can_pack
+from treadle.schedules.threads import MEMORY_COST, fused, is_worth_threads, run_on_threads
+from treadle.scheduling.handles import BlockRV
 
 
 def narrow_factors(block: Block) -> tuple[Load, Load] | None:
@@ -21,17 +21,17 @@ def narrow_factors(block: Block) -> tuple[Load, Load] | None:
     return None
 
 
-def dot_for(ctx: Context, handle: BlockRV, product: Product) -> Instruction | None:
+def dot_for(ctx: Context, handle: BlockRV, gemm: Gemm) -> Instruction | None:
     """The left operand must have the steps of the innermost sum side by side. Packing puts the right one's so."""
-    factors, last = narrow_factors(ctx.block(handle)), product.reduction[-1]
-    if factors is None or ctx.target.kind != "cpu" or product.left.buffer is product.right.buffer:
+    factors, last = narrow_factors(ctx.block(handle)), gemm.k[-1]
+    if factors is None or ctx.target.kind != "cpu" or gemm.a.buffer is gemm.b.buffer:
         return None
     instruction = dot_instruction(factors[0].dtype, factors[1].dtype, ctx.target.features)
     if instruction is None or instruction.result != ctx.outputs(handle)[0].dtype:
         return None
-    is_adjacent = stride(product.left, last.var) == 1 and last.var in product.left.indices[-1].vars
+    is_adjacent = stride(gemm.a, last.var) == 1 and last.var in gemm.a.indices[-1].vars
     is_whole = (static(last.extent) or 1) % instruction.depth == 0
-    can_interleave = can_pack(product.right, product.column.var) and can_pack(product.right, last.var)
+    can_interleave = can_pack(gemm.b, gemm.n.var) and can_pack(gemm.b, last.var)
     return instruction if is_adjacent and is_whole and can_interleave else None
 
 

@@ -8,13 +8,11 @@ from treadle.ir.expr import ONE, Call, Load, static
 from treadle.ir.stmt import Axis, Block
 from treadle.ir.visit import expressions_in, subexpressions
 from treadle.schedules.context import Context, block_loads, is_injective, size, stride
-from treadle.schedules.steps.tiles import MEMORY_COST, fused, is_worth_threads, run_on_threads
-from treadle.scheduling.trace import BlockRV, LoopRV
+from treadle.schedules.steps.panels import LINE_ELEMENTS, WAYS
+from treadle.schedules.threads import MEMORY_COST, fused, is_worth_threads, run_on_threads
+from treadle.scheduling.handles import BlockRV, LoopRV
 
 _TASK_ELEMENTS = 4096
-LINE_ELEMENTS = 16
-WAYS = 8
-"""How many lines the first-level cache holds at once, however far apart they are."""
 
 
 def is_elementwise(ctx: Context, handle: BlockRV) -> bool:

@@ -6,8 +6,8 @@ from treadle.ir.expr import Load, static
 from treadle.ir.stmt import AxisKind, Block, Body, For, Store, While
 from treadle.ir.visit import bodies, expressions_in, walk
 from treadle.schedules.context import Context, size, stride
-from treadle.schedules.steps.tiles import fused, is_worth_threads, run_on_threads
-from treadle.scheduling.trace import BlockRV
+from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.scheduling.handles import BlockRV
 
 _STEP_COST = 32
 """A scalar statement takes about as long as this many multiply-adds in a register tile."""

@@ -11,8 +11,8 @@ from treadle.ir.expr import ONE, static
 from treadle.ir.stmt import AxisKind, Block
 from treadle.schedules.context import Context, block_loads, is_injective, size, volume
 from treadle.schedules.cpu.elementwise import elementwise
-from treadle.schedules.steps.tiles import fused, is_worth_threads, run_on_threads
-from treadle.scheduling.trace import BlockRV, LoopRV
+from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.scheduling.handles import BlockRV, LoopRV
 
 _MOST_ACCUMULATORS = 4
 

@@ -10,7 +10,7 @@ from treadle.schedules.cpu.rows import rows, shares_rows
 from treadle.schedules.cpu.windows import is_window, window
 from treadle.schedules.cpu.winograd import is_winograd, winograd
 from treadle.schedules.rules import Rule
-from treadle.scheduling.trace import BlockRV
+from treadle.scheduling.handles import BlockRV
 
 TRANSFORMED = (Rule("winograd", is_winograd, winograd),)
 """For stages that a graph pass made. Their matmul is none of the model's, so registered schedules come after these."""

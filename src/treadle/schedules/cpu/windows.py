@@ -10,10 +10,15 @@ from treadle.ir.expr import Load, static
 from treadle.ir.stmt import Axis, AxisKind, Block
 from treadle.schedules.context import Context, block_loads, moving_axes, size, stride, volume
 from treadle.schedules.cpu.blocking import even_part
-from treadle.schedules.steps.inlining import inline_rearrangement
-from treadle.schedules.steps.packing import can_pack, fill_panels, pack
-from treadle.schedules.steps.tiles import epilogue_of, fused, is_worth_threads, run_on_threads, unroll_tile
-from treadle.scheduling.trace import BlockRV
+from treadle.schedules.cpu.packing import fill_operand, pack_operand
+from treadle.schedules.epilogues import epilogue_of
+from treadle.schedules.inlining import inline_rearrangement
+from treadle.schedules.steps import unroll_tile
+from treadle.schedules.steps.outline import split
+from treadle.schedules.steps.panels import can_pack
+from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.scheduling.handles import BlockRV
+from treadle.scheduling.notes import Size
 
 _UNROLLED_TAPS = 9
 _MOST_SUMS = 8
@@ -41,20 +46,20 @@ def window(ctx: Context, handle: BlockRV) -> None:
     tap = (moving_axes(block, AxisKind.REDUCE) or block.axes_of(AxisKind.REDUCE))[-1]
     along = _sliding_axis(block, tap, across)
     pixels, width = _tile(ctx, handle, across, along)
-    packer = None
+    packer, width = None, Size.named("width", width)
     pays = weights is not None and (ctx.is_constant(weights.buffer) or stride(weights, across.var) != 1)
     if weights is not None and pays and can_pack(weights, across.var):
-        packer = pack(ctx, handle, weights, across.var, width, block.axes_of(AxisKind.REDUCE))
+        packer = pack_operand(ctx, handle, weights, width)
 
     loop_of = dict(zip(block.axes, sch.get_loops(handle)))
     outer = [loop_of[axis] for axis in block.axes_of(AxisKind.SPATIAL) if axis not in (across, along)]
     summed = [loop_of[axis] for axis in block.axes_of(AxisKind.REDUCE) if axis is not tap]
-    vectors, lane = sch.split(loop_of[across], [None, width])
+    vectors, lane = split(sch, loop_of[across], width, "vectors", "lane")
     # One row of the window is written out. All of it would take a copy of the code for each corner and edge.
     short = static(tap.extent) is not None and size(tap.extent) <= _UNROLLED_TAPS
     tiles, tile = [vectors], [loop_of[tap], lane]
     if along is not None:
-        stretch, pixel = sch.split(loop_of[along], [None, pixels])
+        stretch, pixel = split(sch, loop_of[along], Size.named("pixels", pixels), "stretch", "pixel")
         tiles, tile = [stretch, vectors], [pixel, *tile] if short else [loop_of[tap], pixel, lane]
     if along is None or size(*map(ctx.extent, outer)) == 1:
         outer.append(tiles.pop(0))
@@ -64,10 +69,10 @@ def window(ctx: Context, handle: BlockRV) -> None:
     init = sch.decompose_reduction(handle, (summed + tile)[0])
 
     if packer is not None and weights is not None:
-        fill_panels(ctx, packer, weights, across.var, width)
+        fill_operand(ctx, packer, weights)
     for each in (init, epilogue):
-        unroll_tile(ctx, each, len(sch.get_loops(each)) - len([task, *tiles]))
-    unroll_tile(ctx, handle, len(tile) - (not short))
+        unroll_tile(sch, each, len(sch.get_loops(each)) - len([task, *tiles]))
+    unroll_tile(sch, handle, len(tile) - (not short))
     if threaded:
         run_on_threads(ctx, task)
 

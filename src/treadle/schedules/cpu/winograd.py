@@ -17,11 +17,14 @@ from treadle.ir.expr import ONE, Binary, Const, Expr, Select, Var
 from treadle.ir.stmt import Block
 from treadle.ir.visit import subexpressions, substitute
 from treadle.schedules.context import Context, block_loads, size, volume
-from treadle.schedules.cpu.blocking import ENOUGH_TASKS, Tile, choose_tile, even_part, most_rows
+from treadle.schedules.cpu.blocking import ENOUGH_TASKS, choose_tile, even_part, most_rows
 from treadle.schedules.cpu.gemm import multiply_below
-from treadle.schedules.product import Product, as_product
-from treadle.schedules.steps.tiles import fused, is_worth_threads, run_on_threads
-from treadle.scheduling.trace import BlockRV, LoopRV
+from treadle.schedules.steps.gemm import Gemm, gemm_of
+from treadle.schedules.steps.outline import split
+from treadle.schedules.steps.tiling import Tile
+from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.scheduling.handles import BlockRV, LoopRV
+from treadle.scheduling.notes import Size
 
 _CHANNELS = 128
 """How many channels of a tile go through both halves of a transform at a time."""
@@ -52,26 +55,26 @@ def _transforms_before(ctx: Context, handle: BlockRV) -> list[BlockRV]:
 
 
 def is_winograd(ctx: Context, handle: BlockRV) -> bool:
-    product = as_product(ctx.block(handle))
-    if product is None or not product.batch or len(product.reduction) != 1 or product.group:
+    gemm = gemm_of(ctx.block(handle))
+    if gemm is None or not gemm.batch or len(gemm.k) != 1 or gemm.group:
         return False
-    is_plain = len(product.batch) + 2 == len(product.left.indices) == len(ctx.block(handle).axes) - 1
+    is_plain = len(gemm.batch) + 2 == len(gemm.a.indices) == len(ctx.block(handle).axes) - 1
     return is_plain and bool(_transforms_before(ctx, handle) and _transforms_after(ctx, handle))
 
 
 def winograd(ctx: Context, handle: BlockRV) -> None:
-    sch, product = ctx.sch, as_product(ctx.block(handle))
-    assert product is not None
+    sch, gemm = ctx.sch, gemm_of(ctx.block(handle))
+    assert gemm is not None
     before, (*after, last) = _transforms_before(ctx, handle), _transforms_after(ctx, handle)
     for stage in (*before, *after, last):
         ctx.take(stage)
-    tile, chunk, is_private = _plan(ctx, product, ctx.lanes(handle))
+    tile, chunk, is_private = _plan(ctx, gemm, ctx.lanes(handle))
     threaded = is_worth_threads(ctx, handle)
 
     tiles, across, serial, chosen = _split_into_tiles(ctx, last, [handle, *after][-1])
-    panel, columns = sch.split(across, [None, tile.columns])
+    panel, columns = split(sch, across, tile.named[1], "n_panel", "n_inner")
     sch.reorder(*tiles, panel, *serial, *chosen, columns)
-    chunks, each_tile = sch.split(fused(ctx, tiles), [None, chunk])
+    chunks, each_tile = split(sch, fused(ctx, tiles), Size.named("tiles_in_chunk", chunk), "chunk", "tile")
     sch.reorder(panel, each_tile)
     for stage in reversed(after):
         sch.compute_at(stage, each_tile, preserve_unit_loops=True)
@@ -79,7 +82,7 @@ def winograd(ctx: Context, handle: BlockRV) -> None:
     if is_private:
         sch.compute_at(before[0], chunks, preserve_unit_loops=True)
     own_tiles = _transform_input(ctx, before, outer=int(is_private))
-    multiply_below(ctx, handle, 2, tile)
+    multiply_below(ctx, handle, tile)
 
     for stage in after:
         _write_out(ctx, stage, sch.get_loops(stage)[3:])
@@ -91,19 +94,19 @@ def winograd(ctx: Context, handle: BlockRV) -> None:
         run_on_threads(ctx, None if is_private else own_tiles)
 
 
-def _plan(ctx: Context, product: Product, lanes: int) -> tuple[Tile, int, bool]:
+def _plan(ctx: Context, gemm: Gemm, lanes: int) -> tuple[Tile, int, bool]:
     """The register tile, the tiles in a chunk, and whether each thread transforms the input for its own chunks.
 
     It does if there are enough chunks to share out. Otherwise all is transformed first, and threads take panels.
     """
-    tiles, columns, cache = product.rows, size(product.column.extent), ctx.target.l2_bytes
+    tiles, columns, cache = gemm.rows, size(gemm.n.extent), ctx.target.l2_bytes
     tile = choose_tile(ctx, tiles, columns, lanes, 6)
     is_private = tiles >= 2 * ENOUGH_TASKS * tile.rows and (tiles > columns or columns < 4 * tile.columns)
     is_private = ctx.choose("private", is_private or columns < 2 * tile.columns, (False, True))
     if not is_private and columns < ENOUGH_TASKS * tile.columns and tile.columns > 2 * lanes:
-        tile = choose_tile(ctx, tiles, 2 * lanes, lanes, most_rows(product))  # for more panels to share out
-    position_bytes = volume(product.batch) * dt.itemsize(product.left.dtype)
-    rows, depth = -(-tiles // tile.rows), volume(product.reduction)
+        tile = choose_tile(ctx, tiles, 2 * lanes, lanes, most_rows(gemm))  # for more panels to share out
+    position_bytes = volume(gemm.batch) * dt.itemsize(gemm.a.dtype)
+    rows, depth = -(-tiles // tile.rows), volume(gemm.k)
     # A weight must meet a few register tiles each time it is fetched, and a chunk's sums should stay in the cache.
     most = max(cache // 2 // (position_bytes * (depth if is_private else tile.columns) * tile.rows), 4)
     if is_private:

@@ -10,12 +10,15 @@ from treadle.analysis.structure import accumulation, sole_store
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Buffer, Load, static
 from treadle.ir.stmt import Axis, AxisKind, Block, LoopKind
-from treadle.schedules.context import Context, block_loads, size, stride, volume
+from treadle.schedules.context import Context, block_loads, moving_axes, size, stride, volume
 from treadle.schedules.cpu.blocking import even_part
+from treadle.schedules.cpu.packing import fill_operand, pack_operand
 from treadle.schedules.derived.loops import spatial_and_summed
-from treadle.schedules.steps.packing import can_pack, fill_panels, pack
-from treadle.schedules.steps.tiles import epilogue_of, fused, is_worth_threads, run_on_threads, unroll_tile
-from treadle.scheduling.trace import BlockRV, LoopRV
+from treadle.schedules.epilogues import epilogue_of
+from treadle.schedules.steps import unroll_tile
+from treadle.schedules.steps.panels import can_pack
+from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.scheduling.handles import BlockRV, LoopRV
 
 _MOST_UNROLLED_STEPS = 9
 
@@ -66,12 +69,12 @@ def _tile(ctx: Context, handle: BlockRV) -> None:
         _align_rows(ctx, stage)
         _run_in_lanes(ctx, stage, outer=1)
     for packer, load in packers.items():
-        fill_panels(ctx, packer, load, column.var, width)
+        fill_operand(ctx, packer, load)
     for each in filter(None, (init, epilogue)):
         with suppress(ScheduleError):
-            unroll_tile(ctx, each, len(sch.get_loops(each)) - 1 - len(tiles))
+            unroll_tile(sch, each, len(sch.get_loops(each)) - 1 - len(tiles))
     with suppress(ScheduleError):
-        unroll_tile(ctx, handle, len(unrolled + tile))
+        unroll_tile(sch, handle, len(unrolled + tile))
     if threaded:
         run_on_threads(ctx, task)
 
@@ -131,7 +134,8 @@ def _pack_operands(ctx: Context, handle: BlockRV, column: Axis, width: int) -> d
         is_new = all(load.buffer is not other.buffer for other in packers.values())
         may_pay = is_new and can_pack(load, column.var) and (is_reused or ctx.is_constant(load.buffer))
         if may_pay and ctx.choose("pack", stride(load, column.var) != 1, [False, True]):
-            packers[pack(ctx, handle, load, column.var, width, block.axes_of(AxisKind.REDUCE))] = load
+            axis = moving_axes(block, AxisKind.SPATIAL).index(column)
+            packers[pack_operand(ctx, handle, load, width, axis=axis)] = load
     return packers
 
 
@@ -181,9 +185,9 @@ def _run_in_lanes(ctx: Context, handle: BlockRV, outer: int) -> None:
             tile.insert(0, sch.split(spatial[-2], [None, height])[1])
         sch.reorder(step, *summed, *tile)
         if summed and ctx.block(handle).init:
-            unroll_tile(ctx, sch.decompose_reduction(handle, summed[0]), len(tile))
+            unroll_tile(sch, sch.decompose_reduction(handle, summed[0]), len(tile))
         written_out = [n for n in range(len(summed)) if size(*map(ctx.extent, summed[n:])) <= _MOST_UNROLLED_STEPS]
-        unroll_tile(ctx, handle, len(tile) + len(written_out))
+        unroll_tile(sch, handle, len(tile) + len(written_out))
 
 
 def _split_sum(ctx: Context, handle: BlockRV) -> None:
@@ -200,7 +204,7 @@ def _split_sum(ctx: Context, handle: BlockRV) -> None:
     (*around, lane), steps = spatial_and_summed(ctx, partial)
     sch.reorder(*around, *steps, lane)
     task = fused(ctx, around) if around else None
-    unroll_tile(ctx, sch.decompose_reduction(partial, steps[0]), 1)
+    unroll_tile(sch, sch.decompose_reduction(partial, steps[0]), 1)
     sch.vectorize(lane)
     if threaded:
         run_on_threads(ctx, task)

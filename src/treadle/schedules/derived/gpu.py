@@ -12,8 +12,9 @@ from treadle.ir.expr import Buffer, static
 from treadle.ir.stmt import Axis, AxisKind
 from treadle.schedules.context import Context, block_loads, size, volume
 from treadle.schedules.derived.loops import spatial_and_summed
-from treadle.schedules.steps.tiles import epilogue_of, fused
-from treadle.scheduling.trace import BlockRV, LoopRV
+from treadle.schedules.epilogues import epilogue_of
+from treadle.schedules.threads import fused
+from treadle.scheduling.handles import BlockRV, LoopRV
 from treadle.target.gpu import GPUTarget
 
 _THREAD_AXES = ("threadIdx.y", "threadIdx.x")

@@ -2,7 +2,7 @@
 
 from treadle.ir.stmt import AxisKind
 from treadle.schedules.context import Context
-from treadle.scheduling.trace import BlockRV, LoopRV
+from treadle.scheduling.handles import BlockRV, LoopRV
 
 
 def spatial_and_summed(ctx: Context, handle: BlockRV, outer: int = 0) -> tuple[list[LoopRV], list[LoopRV]]:

@@ -11,10 +11,10 @@ from treadle.ir.visit import blocks_in
 from treadle.schedules.context import Context, block_loads, is_injective, volume
 from treadle.schedules.default import open_context
 from treadle.schedules.derived import cpu, gpu
+from treadle.schedules.inlining import inline_cheap_stages
 from treadle.schedules.rules import Rule, apply_rule
-from treadle.schedules.steps.inlining import inline_cheap_stages
+from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.schedule import BaseSchedule
-from treadle.scheduling.trace import BlockRV
 from treadle.target import Target
 from treadle.target.gpu import GPUTarget
 

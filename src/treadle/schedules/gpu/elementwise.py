@@ -7,7 +7,7 @@ from treadle.schedules.context import Context, block_loads, is_injective, moving
 from treadle.schedules.gpu.coalescing import first_step, main_load
 from treadle.schedules.gpu.hardware import BUSY_THREADS, gpu_of, threads_for, threads_to_spread, vector_lanes
 from treadle.schedules.gpu.steps import bind_blocks, bind_threads, cooperative_load
-from treadle.scheduling.trace import BlockRV
+from treadle.scheduling.handles import BlockRV
 
 _SIDE = 32
 """Of a transposed tile: a warp reads one row of it, and writes one column."""

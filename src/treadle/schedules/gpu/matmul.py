@@ -10,8 +10,8 @@ from treadle.schedules.context import Context
 from treadle.schedules.gpu.products import as_gemm, prepare
 from treadle.schedules.gpu.steps import bind_blocks, fill_together, spatial_and_summed, tile_threads
 from treadle.schedules.gpu.tiles import PADDING, choose_tile
-from treadle.schedules.steps.tiles import unroll_tile
-from treadle.scheduling.trace import BlockRV
+from treadle.schedules.steps import unroll_tile
+from treadle.scheduling.handles import BlockRV
 
 _VECTOR = 4
 """A thread's results come in runs of this many, so that a warp reads one unbroken stretch of shared memory."""
@@ -43,7 +43,7 @@ def matmul(ctx: Context, handle: BlockRV) -> None:
             sch.storage_align(copy, 0, rank - 2, 2 * PADDING, PADDING)
     init = sch.decompose_reduction(handle, nest.steps[0])
     for block in (init, *results):
-        unroll_tile(ctx, block, len(spatial_and_summed(sch, block)[0]))
+        unroll_tile(sch, block, len(spatial_and_summed(sch, block)[0]))
     for loop in (*nest.within, *nest.tile):
         sch.unroll(loop)
     bind_blocks(sch, nest.blocks, ctx.target)

@@ -17,11 +17,11 @@ from treadle.ir.expr import ZERO, Call, Const, Expr, Load, Var, product, static
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import subexpressions
 from treadle.schedules.context import Context, block_loads, moving_axes, read_at, size, volume
+from treadle.schedules.epilogues import take_epilogue
 from treadle.schedules.gpu.coalescing import first_step
 from treadle.schedules.gpu.elementwise import elementwise
 from treadle.schedules.gpu.reductions import finish_sum
-from treadle.schedules.steps.tiles import take_epilogue
-from treadle.scheduling.trace import BlockRV
+from treadle.scheduling.handles import BlockRV
 
 
 class _Digit(NamedTuple):

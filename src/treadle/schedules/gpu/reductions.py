@@ -4,6 +4,7 @@ from treadle.analysis.structure import accumulation, sole_store
 from treadle.ir.expr import static
 from treadle.ir.stmt import Axis, AxisKind
 from treadle.schedules.context import Context, block_loads, moving_axes, size, volume
+from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.gpu.coalescing import first_step, has_whole_vectors, main_load, sums_along_memory
 from treadle.schedules.gpu.elementwise import elementwise
 from treadle.schedules.gpu.hardware import (
@@ -14,9 +15,10 @@ from treadle.schedules.gpu.hardware import (
     threads_to_spread,
 )
 from treadle.schedules.gpu.steps import bind_threads, spatial_and_summed, sum_across_threads
-from treadle.schedules.steps.inlining import inline_rearrangement
-from treadle.schedules.steps.tiles import epilogue_of, fused, unroll_tile
-from treadle.scheduling.trace import BlockRV
+from treadle.schedules.inlining import inline_rearrangement
+from treadle.schedules.steps import unroll_tile
+from treadle.schedules.threads import fused
+from treadle.scheduling.handles import BlockRV
 
 _UNROLLED_TERMS = 32
 _TERMS_FOR_A_BLOCK = 8192
@@ -100,7 +102,7 @@ def _give_each_thread_sums(ctx: Context, handle: BlockRV, epilogue: BlockRV) -> 
     init = sch.decompose_reduction(handle, summed[0])
     bind_threads(sch, spatial, threads_to_spread(ctx, count))
     for each in (init, epilogue, handle) if tile else ():
-        unroll_tile(ctx, each, len(tile))
+        unroll_tile(sch, each, len(tile))
     terms = 1
     for loop in reversed(summed):
         terms *= static(ctx.extent(loop)) or 2 * _UNROLLED_TERMS

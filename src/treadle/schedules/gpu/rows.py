@@ -20,8 +20,8 @@ from treadle.schedules.gpu.coalescing import sums_along_memory
 from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of, symbolic_length, threads_for, threads_to_spread
 from treadle.schedules.gpu.steps import bind_blocks, bind_threads, spatial_and_summed, sum_across_threads
 from treadle.schedules.kinds import kind_of
-from treadle.schedules.steps.tiles import fused
-from treadle.scheduling.trace import BlockRV
+from treadle.schedules.threads import fused
+from treadle.scheduling.handles import BlockRV
 
 _SHORT_ROW = 16
 """Up to this length, one thread takes a whole row."""

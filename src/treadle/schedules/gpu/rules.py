@@ -17,7 +17,7 @@ from treadle.schedules.gpu.staging import with_producers
 from treadle.schedules.gpu.steps import bind_threads
 from treadle.schedules.gpu.tensor_cores import fits_tensor_cores, tensor_cores
 from treadle.schedules.rules import Rule, apply_rule
-from treadle.scheduling.trace import BlockRV
+from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.tree import path_to
 
 

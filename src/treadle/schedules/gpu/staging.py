@@ -7,10 +7,11 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import static
 from treadle.ir.stmt import AxisKind
 from treadle.schedules.context import Context, block_loads, size
+from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.gpu.hardware import gpu_of, threads_for
 from treadle.schedules.gpu.steps import bind_blocks, fill_together, spatial_and_summed
-from treadle.schedules.steps.tiles import epilogue_of, fused
-from treadle.scheduling.trace import BlockRV, LoopRV
+from treadle.schedules.threads import fused
+from treadle.scheduling.handles import BlockRV, LoopRV
 
 _REUSE = 8
 """How many results a thread takes along an axis that the producers do not depend on, such as filters."""

@@ -14,8 +14,8 @@ from treadle.ir.visit import substitute, walk
 from treadle.schedules.context import size
 from treadle.schedules.gpu.coalescing import has_whole_vectors, main_load, nearest
 from treadle.schedules.gpu.hardware import USUAL_THREADS, vector_lanes
+from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.schedule import BaseSchedule
-from treadle.scheduling.trace import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.tree import own_loops, path_to
 from treadle.target import Target, as_target
 from treadle.target.gpu import GPUTarget

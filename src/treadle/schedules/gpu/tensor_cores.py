@@ -16,7 +16,7 @@ from treadle.schedules.context import Context, block_loads
 from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of
 from treadle.schedules.gpu.products import Gemm, as_gemm, prepare
 from treadle.schedules.gpu.steps import bind_blocks, fill_together
-from treadle.scheduling.trace import BlockRV
+from treadle.scheduling.handles import BlockRV
 
 _TILES = ((128, 64), (64, 64), (32, 64), (32, 32))
 _STEP = 32

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.ir.stmt import VIEW_EFFECTS, Block, For, PrimFunc
+from treadle.scheduling.handles import BlockLike, LoopRV
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, LoopRV
 from treadle.scheduling.tree import Refusal, replaced
 
 

@@ -11,10 +11,10 @@ from treadle.arith.spans import Ranges, sweep
 from treadle.ir.expr import COMPARISONS, ONE, ZERO, Binary, Expr, Var, ceildiv, conjunction, conjuncts
 from treadle.ir.stmt import Axis, AxisKind, Block, Body, For, PrimFunc, Stmt
 from treadle.ir.visit import blocks_in, bodies, map_operands, nest, perfect_nest, substitute, substitute_body
+from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.primitives.reduction import with_init_block
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.tree import Refusal, current, path_to, position_of, replaced, unused_name
 
 _TILE_FIRST = "Split the block's loops, and reorder the inner parts innermost."

@@ -10,12 +10,12 @@ from treadle.analysis.sites import Access
 from treadle.ir.expr import Buffer
 from treadle.ir.stmt import Allocate, Block, Body, For, PrimFunc, Stmt
 from treadle.ir.visit import replace_buffers
+from treadle.scheduling.handles import BlockLike, BlockRV
 from treadle.scheduling.legality.dataflow import Stretch, scope_footprint
 from treadle.scheduling.primitives.buffers import nth_buffer, with_allocation, with_declarations
 from treadle.scheduling.primitives.operands import buffer_number
 from treadle.scheduling.primitives.stages import copy_stage
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, BlockRV
 from treadle.scheduling.tree import (
     Refusal,
     current,

@@ -25,12 +25,12 @@ from treadle.ir.expr import (
 )
 from treadle.ir.stmt import Axis, AxisKind, Block, Body, For, PrimFunc, Store
 from treadle.ir.visit import nest, redirect_accesses, substitution
+from treadle.scheduling.handles import BlockLike
 from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.legality.instances import covers_domain, require_pure
 from treadle.scheduling.primitives.buffers import with_allocation
 from treadle.scheduling.primitives.stages import plain_nest
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike
 from treadle.scheduling.tree import (
     Refusal,
     current,

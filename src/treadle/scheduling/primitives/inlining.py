@@ -19,6 +19,7 @@ from treadle.ir.visit import (
     substitution,
     updated,
 )
+from treadle.scheduling.handles import BlockLike
 from treadle.scheduling.legality.dataflow import (
     SEPARATE_BUFFERS,
     Stretch,
@@ -29,7 +30,6 @@ from treadle.scheduling.legality.dataflow import (
 from treadle.scheduling.legality.instances import conditions_to_run, require_pure
 from treadle.scheduling.primitives.buffers import without_buffer
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike
 from treadle.scheduling.tree import Refusal, path_to, plain_position, replaced, statements
 
 

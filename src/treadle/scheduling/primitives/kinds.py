@@ -5,8 +5,8 @@ from dataclasses import replace
 from treadle.analysis.dependence import races
 from treadle.analysis.structure import accumulations
 from treadle.ir.stmt import For, LoopKind, PrimFunc
+from treadle.scheduling.handles import LoopRV
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import LoopRV
 from treadle.scheduling.tree import Refusal, replaced
 
 

@@ -11,6 +11,7 @@ from treadle.ir.expr import ZERO, Address, Buffer, Expr
 from treadle.ir.graph import Graph, KernelCall
 from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, Body, Evaluate, PrimFunc, Stmt
 from treadle.ir.visit import map_expressions, nest, redirect_accesses, same, subexpressions, substitute_body
+from treadle.scheduling.handles import BlockLike
 from treadle.scheduling.index_map import IndexMap
 from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.legality.images import image_of, is_one_to_one, shape_holding
@@ -20,7 +21,6 @@ from treadle.scheduling.primitives.gaps import PadValue, with_filled_gaps
 from treadle.scheduling.primitives.operands import buffer_use, read_index_map, read_pad_value
 from treadle.scheduling.primitives.stages import loops_over
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike
 from treadle.scheduling.tree import Refusal, own_loops, plain_position, replaced, statements
 
 

@@ -3,9 +3,9 @@
 from treadle.analysis.accesses import footprint
 from treadle.ir.stmt import Allocate, Block, Body
 from treadle.ir.visit import blocks_in, walk
+from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.tree import blocks, position_of
 
 

@@ -11,9 +11,9 @@ from treadle.arith.analyzer import prove, simplify
 from treadle.ir.expr import ONE, TRUE, ZERO, Expr, Var, as_index, ceildiv, conjunction, maximum, product, select
 from treadle.ir.stmt import Block, Body, For, If, LoopKind, PrimFunc, Stmt
 from treadle.ir.visit import nest, substitute_body, updated
+from treadle.scheduling.handles import BlockLike, LoopRV
 from treadle.scheduling.legality.sums import require_init_first
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, LoopRV
 from treadle.scheduling.tree import Refusal, find, path_to, replaced
 
 

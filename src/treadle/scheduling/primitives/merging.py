@@ -11,8 +11,8 @@ from treadle.arith.analyzer import equal
 from treadle.ir.expr import Expr, Var
 from treadle.ir.stmt import Body, For, LoopKind, PrimFunc, Stmt
 from treadle.ir.visit import bodies, nest, substitute, substitute_body
+from treadle.scheduling.handles import LoopRV
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import LoopRV
 from treadle.scheduling.tree import Refusal, path_to, replaced
 
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from treadle.analysis.accesses import footprint
+from treadle.scheduling.handles import BlockLike
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike
 from treadle.scheduling.tree import Refusal, path_to
 
 

@@ -22,10 +22,10 @@ from treadle.ir.expr import (
 )
 from treadle.ir.stmt import Block, Body, For, PrimFunc, Stmt, Store
 from treadle.ir.visit import nest, substitute, substitution, with_fresh_definitions
+from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.legality.dataflow import require_sole_writer, scope_footprint
 from treadle.scheduling.legality.instances import require_pure
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.tree import Refusal, own_loops, plain_position, replaced, replaced_in, statements, unused_name
 
 

@@ -8,8 +8,8 @@ from treadle.arith.analyzer import prove, simplify
 from treadle.ir.expr import ZERO, Expr, Var, maximum, minimum
 from treadle.ir.stmt import Axis, AxisKind, Block, For, PrimFunc, Stmt
 from treadle.ir.visit import blocks_in, map_statements, substitute_body, with_fresh_definitions
+from treadle.scheduling.handles import LoopRV
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import LoopRV
 from treadle.scheduling.tree import Refusal, replaced, unused_name
 
 

@@ -13,6 +13,7 @@ from treadle.arith.spans import sweep
 from treadle.ir.expr import Buffer, Expr, conjunction, conjuncts
 from treadle.ir.stmt import AxisKind, Block, For, PrimFunc
 from treadle.ir.visit import same, substitution
+from treadle.scheduling.handles import AT_ROOT, INLINED, BlockLike, LoopRV
 from treadle.scheduling.legality.dataflow import SEPARATE_BUFFERS, Stretch, require_intermediate, require_sole_writer
 from treadle.scheduling.legality.instances import conditions_to_run, covers_domain, require_pure
 from treadle.scheduling.legality.sums import last_terms, loops_feeding
@@ -20,7 +21,6 @@ from treadle.scheduling.primitives.inlining import compute_inline
 from treadle.scheduling.primitives.loops import lengthened
 from treadle.scheduling.primitives.moves import Move, unclamped, with_conditions
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import AT_ROOT, INLINED, BlockLike, LoopRV
 from treadle.scheduling.tree import Refusal, current, path_to
 
 

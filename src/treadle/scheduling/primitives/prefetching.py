@@ -28,10 +28,10 @@ from treadle.ir.expr import (
 from treadle.ir.indexing import flat_index, strided_length
 from treadle.ir.stmt import Block, Body, Evaluate, For, If, Let, LoopKind, PrimFunc, Region
 from treadle.ir.visit import substitute
+from treadle.scheduling.handles import BlockLike, LoopRV
 from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.primitives.buffers import nth_buffer
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, LoopRV
 from treadle.scheduling.tree import Refusal, plain_position, replaced, replaced_in
 
 _LINE_BYTES = 64

@@ -19,12 +19,12 @@ from treadle.ir.visit import (
     substitution,
     with_fresh_definitions,
 )
+from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.legality.instances import require_pure, require_static_instances
 from treadle.scheduling.legality.sums import first_term, loops_feeding, require_init_first, starts_with_init
 from treadle.scheduling.primitives.buffers import with_allocation
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.tree import Refusal, own_loops, plain_position, replaced, replaced_in, unused_name
 
 _KEEP_APART = "Do this before fusing a spatial loop with a reduce loop."

@@ -12,6 +12,7 @@ from treadle.arith.inverse import left_inverse
 from treadle.ir.expr import ONE, Buffer, Expr, Load, Var, conjunction, conjuncts
 from treadle.ir.stmt import AxisKind, Block, Body, For, LoopKind, PrimFunc, Store
 from treadle.ir.visit import nest, redirect_accesses, same, substitution, with_fresh_definitions
+from treadle.scheduling.handles import BlockLike, BlockRV
 from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.legality.images import image_of
 from treadle.scheduling.legality.instances import require_within_domain
@@ -20,7 +21,6 @@ from treadle.scheduling.primitives.caching import owning_depth
 from treadle.scheduling.primitives.operands import buffer_use, read_index_map
 from treadle.scheduling.primitives.stages import loops_over
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, BlockRV
 from treadle.scheduling.tree import Refusal, plain_position, replaced, replaced_in, statements, unused_name
 
 

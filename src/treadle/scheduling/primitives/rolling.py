@@ -11,11 +11,11 @@ from treadle.arith.analyzer import simplify
 from treadle.ir.expr import ONE, Buffer, Const, Expr, conjunction, conjuncts
 from treadle.ir.stmt import Block, PrimFunc
 from treadle.ir.visit import substitution
+from treadle.scheduling.handles import BlockLike
 from treadle.scheduling.legality.dataflow import Stretch, require_intermediate, require_sole_writer, scope_footprint
 from treadle.scheduling.primitives.buffers import nth_buffer
 from treadle.scheduling.primitives.layout import require_plain_accesses, with_layout
 from treadle.scheduling.state import Rolled, ScheduleState
-from treadle.scheduling.trace import BlockLike
 from treadle.scheduling.tree import Refusal, current, plain_position, replaced, statements
 
 _TILE_FIRST = "Tile its consumer, and move it under the outer loops with compute_at."

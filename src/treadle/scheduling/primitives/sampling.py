@@ -6,10 +6,10 @@ from random import Random
 
 from treadle.ir.expr import TooDeep, static
 from treadle.ir.stmt import For
+from treadle.scheduling.handles import AT_ROOT, INLINED, BlockLike, ExprRV, LoopRV
 from treadle.scheduling.primitives.lookups import get_consumers, get_loops
 from treadle.scheduling.primitives.placement import compute_at
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import AT_ROOT, INLINED, BlockLike, ExprRV, LoopRV
 from treadle.scheduling.tree import Refusal
 
 _INFERRED = -1

@@ -9,10 +9,10 @@ from treadle.errors import UnsupportedError
 from treadle.ir.expr import Buffer
 from treadle.ir.stmt import STRIDE_ALIGNMENT, Block, PrimFunc, Region, Stmt
 from treadle.ir.visit import blocks_in, map_statements, replace_buffers, updated
+from treadle.scheduling.handles import BlockLike
 from treadle.scheduling.primitives.buffers import nth_buffer
 from treadle.scheduling.primitives.operands import buffer_number
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike
 from treadle.scheduling.tree import Refusal, replaced
 
 

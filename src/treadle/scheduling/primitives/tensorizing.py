@@ -18,12 +18,12 @@ from treadle.ir.visit import (
     substitution,
     with_fresh_definitions,
 )
+from treadle.scheduling.handles import BlockLike, LoopRV
 from treadle.scheduling.intrinsics.registry import TensorIntrin, known_intrinsics
 from treadle.scheduling.legality.effects import described_effects
 from treadle.scheduling.legality.matching import match_description
 from treadle.scheduling.primitives.blockizing import blockize_loop
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import BlockLike, LoopRV
 from treadle.scheduling.tree import Refusal, replaced, unused_name
 
 

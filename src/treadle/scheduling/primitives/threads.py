@@ -5,9 +5,9 @@ from dataclasses import replace
 from treadle.analysis.accesses import footprint
 from treadle.ir.stmt import For, LoopKind, PrimFunc
 from treadle.ir.visit import walk
+from treadle.scheduling.handles import LoopRV
 from treadle.scheduling.primitives.kinds import require_independent_iterations
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.trace import LoopRV
 from treadle.scheduling.tree import Refusal, path_to, replaced
 
 _THREAD_AXES = (*(f"{level}.{axis}" for level in ("blockIdx", "threadIdx", "vthread") for axis in "xyz"), "vthread")

@@ -8,8 +8,8 @@ from treadle.ir.expr import Const, Load, Select
 from treadle.ir.stmt import Block
 from treadle.ir.visit import subexpressions, substitute
 from treadle.schedules.context import Context, block_loads, is_injective, stride, volume
-from treadle.schedules.product import as_product
-from treadle.scheduling.trace import BlockRV
+from treadle.schedules.steps.gemm import gemm_of
+from treadle.scheduling.handles import BlockRV
 
 
 def inline_cheap_stages(ctx: Context) -> None:
@@ -48,12 +48,12 @@ def _is_read_in_place(ctx: Context, handle: BlockRV) -> bool:
     One row then takes dot products with them where they lie, and more rows pack them, a panel at a time.
     """
     block, (reader, *others) = ctx.block(handle), ctx.readers(handle) or [None]
-    product = as_product(reader) if reader and not others and is_free(block) else None
-    if product is None or product.batch or product.right.buffer not in ctx.outputs(handle):
+    gemm = gemm_of(reader) if reader and not others and is_free(block) else None
+    if gemm is None or gemm.batch or gemm.b.buffer not in ctx.outputs(handle):
         return False
-    source = substitute(block_loads(block)[0], {a.var: i for a, i in zip(block.axes, product.right.indices)})
+    source = substitute(block_loads(block)[0], {a.var: i for a, i in zip(block.axes, gemm.b.indices)})
     assert isinstance(source, Load)
-    return stride(source, product.reduction[-1].var) == 1 and not ctx.is_constant(source.buffer)
+    return stride(source, gemm.k[-1].var) == 1 and not ctx.is_constant(source.buffer)
 
 
 def _is_worth_inlining(block: Block, readers: list[Block]) -> bool:

@@ -1,0 +1,159 @@
+"""Tiling a GEMM's loops around a microkernel."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from treadle.analysis.regions import outside_accesses
+from treadle.analysis.structure import sole_store
+from treadle.errors import ScheduleError
+from treadle.ir.expr import static
+from treadle.schedules.context import size
+from treadle.schedules.steps.gemm import require_gemm
+from treadle.schedules.steps.outline import name_result, public_step, split, statement_of
+from treadle.schedules.steps.panels import fill_panels, pack
+from treadle.schedules.steps.registers import accumulate_in_registers, unroll_tile
+from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
+from treadle.scheduling.notes import Size
+from treadle.scheduling.schedule import BaseSchedule
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+
+    @property
+    def named(self) -> tuple[Size, Size]:
+        return Size.named("tile_rows", self.rows), Size.named("tile_columns", self.columns)
+
+
+class Order(StrEnum):
+    """What the threads share out."""
+
+    BATCH = auto()  # whole matrices
+    ROWS = auto()  # M blocks, each looping over all N panels: for a B that is smaller than A
+    PANELS = auto()  # N panels, each looping over all of M
+
+
+@dataclass(frozen=True)
+class Blocking:
+    tile: Tile
+    order: Order
+    chunk: int
+    """How many tiles make an M block; 0 if M is not blocked."""
+    blocks: int
+    """Into how many blocks K is cut, so that a panel's part stays in the second-level cache."""
+    unroll: int
+    prefetch: bool
+    """Whether the next panel should be fetched from memory while this one is in use."""
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The loops are `outer`, `blocks`, `sweep`, `summed` and `tile`, in that order."""
+
+    outer: list[LoopRV]
+    batch: list[LoopRV]
+    rows: list[LoopRV]
+    """Those of `outer` that choose matrices, and those that choose rows."""
+    blocks: list[LoopRV]
+    """Over the blocks of K, if it has any."""
+    sweep: list[LoopRV]
+    """Over the tiles that use one panel in turn."""
+    summed: list[LoopRV]
+    tile: list[LoopRV]
+    """The microkernel's: some steps along K, its rows and its columns."""
+
+    @property
+    def home(self) -> LoopRV:
+        """The innermost loop in whose body the sums are complete."""
+        return self.outer[-1] if self.blocks else (self.outer + self.sweep)[-1]
+
+
+@public_step
+def multiply(
+    sch: BaseSchedule,
+    block: BlockLike,
+    rows: int,
+    columns: int,
+    *,
+    unroll: int = 4,
+    epilogue: BlockRV | None = None,
+    pack_b: bool = False,
+) -> None:
+    """The library's GEMM on one thread, for a block whose innermost loops are one for each of its axes, in order.
+
+    Your own loops may be around those. A tile of `rows` by `columns` stays in registers for the whole of K, and the
+    `epilogue`, or else a new copy, takes it out. With `pack_b`, all of B is packed beforehand.
+    """
+    block = sch.get_block(block) if isinstance(block, str) else block
+    gemm, outer = require_gemm(sch, block), len(sch.get_loops(block)) - len(statement_of(sch, block).axes)
+    if not all(isinstance(each, int) and each > 0 for each in (rows, columns, unroll)):
+        raise ScheduleError(f"cannot multiply: rows, columns and unroll are whole numbers, not {rows, columns, unroll}")
+    packer = pack(sch, block, _input_number(sch, block, gemm.b.buffer), columns, batched=True) if pack_b else None
+    nest = tile_gemm(sch, block, Blocking(Tile(rows, columns), Order.PANELS, 0, 1, unroll, pack_b))
+    result = epilogue or sch.cache_write(block, 0, "local")
+    sch.reverse_compute_at(result, nest.home)
+    accumulate_in_registers(sch, block, nest.summed[0], nest.tile)
+    unroll_tile(sch, result, len(sch.get_loops(result)) - outer - len(nest.outer + nest.sweep))
+    if packer is not None and (store := sole_store(statement_of(sch, packer))):
+        fill_panels(sch, packer, parallel=True)
+        index = _input_number(sch, block, store.buffer)
+        sch.prefetch(block, index, (nest.batch or nest.outer)[-1], at=nest.summed[-1], offset=1)
+
+
+def tile_gemm(sch: BaseSchedule, block: BlockRV, plan: Blocking, depth: int = 1) -> Nest:
+    """With a `depth`, a loop over that many steps along K goes inside the tile, for a dot instruction to replace."""
+    gemm, axes, every = require_gemm(sch, block), statement_of(sch, block).axes, sch.get_loops(block)
+    loop_of, (tile_rows, tile_columns) = dict(zip(axes, every[-len(axes) :])), plan.tile.named
+    if len(every) < len(axes):
+        raise ScheduleError("cannot tile the GEMM: it needs a loop for each axis, as preserve_unit_loops=True leaves")
+    name_result(sch, *["outer"] * (len(every) - len(axes)), *map(gemm.role_of, axes))
+    batch, images, summed = ([loop_of[axis] for axis in some] for some in (gemm.batch, gemm.images, gemm.k))
+    *groups, n = split(sch, loop_of[gemm.n], gemm.group, "group", "n") if gemm.group else [loop_of[gemm.n]]
+    n_panel, n_inner = split(sch, n, tile_columns, "n_panel", "n_inner")
+    tiles, m_inner, chunks = [], [], []
+    if gemm.m is not None:
+        tiles, m_inner = ([loop] for loop in split(sch, loop_of[gemm.m], tile_rows, "m_tile", "m_inner"))
+        if plan.chunk:
+            chunk = Size.named("tiles_in_block", plan.chunk)
+            chunks, tiles = ([loop] for loop in split(sch, tiles[0], chunk, "m_block", "m_tile"))
+    if plan.order is Order.PANELS and not plan.chunk and plan.blocks == 1:
+        rows, sweep = [], images + tiles
+    else:
+        rows, sweep = images + chunks, tiles
+    outer = [*batch, *groups, n_panel, *rows] if plan.order is Order.PANELS else [*batch, *rows, *groups, n_panel]
+    summed[-1], *word = split(sch, summed[-1], depth, "k", "k_word") if depth > 1 else summed[-1:]
+    blocks = _split_into_blocks(sch, summed, plan.blocks)
+    tile = [*_split_off_steps(sch, summed, plan.unroll), *m_inner, n_inner]
+    sch.reorder(*outer, *blocks, *sweep, *summed, *tile, *word)
+    return Nest(outer, batch, rows, blocks, sweep, summed, tile)
+
+
+def _input_number(sch: BaseSchedule, block: BlockRV, buffer: object) -> int:
+    return next(n for n, each in enumerate(outside_accesses(statement_of(sch, block), write=False)) if each is buffer)
+
+
+def _split_into_blocks(sch: BaseSchedule, summed: list[LoopRV], count: int) -> list[LoopRV]:
+    """Takes a loop over about `count` equal blocks off the outermost reduce loop, which stays in `summed`."""
+    extents = enumerate(size(sch.get(loop).extent) for loop in summed)
+    position, extent = next(((n, extent) for n, extent in extents if extent > 1), (0, 1))
+    count = next((n for n in range(min(count, extent), 2 * count + 1) if extent % n == 0), count)
+    if count == 1:
+        return []
+    length = Size.named("block_depth", -(-extent // count))
+    blocks, summed[position] = split(sch, summed[position], length, "k_block", "k_in_block")
+    return [blocks]
+
+
+def _split_off_steps(sch: BaseSchedule, summed: list[LoopRV], most: int) -> list[LoopRV]:
+    """Takes a loop to unroll off the innermost reduce loop."""
+    extent = static(sch.get(summed[-1]).extent)
+    if extent is not None and extent <= 3 and len(summed) > 1:
+        return [summed.pop()]
+    steps = most if extent is None else math.gcd(extent or 1, most)
+    if steps == 1:
+        return []
+    summed[-1], inner = split(sch, summed[-1], Size.named("unroll", steps), "k_outer", "k_inner")
+    return [inner]

@@ -1,0 +1,119 @@
+"""The public steps, and the traces that print as calls of them."""
+
+import re
+
+import numpy as np
+import pytest
+from support.onnx_models import expected, written
+
+import treadle as td
+from treadle import ops, te
+from treadle.schedules import steps
+
+RNG = np.random.default_rng(0)
+CONVOLUTIONS = {
+    "strided": ((1, 32, 30, 30), (48, 32, 3, 3), (1, 48, 15, 15), "pads=[1, 1, 1, 1], strides=[2, 2]"),
+    "pointwise": ((2, 64, 14, 14), (96, 64, 1, 1), (2, 96, 14, 14), "group=1"),
+    "stem": ((1, 3, 64, 64), (48, 3, 7, 7), (1, 48, 32, 32), "pads=[3, 3, 3, 3], strides=[2, 2]"),
+}
+
+
+def dense(m, n, k):
+    a, b = te.placeholder((m, k), name="A"), te.placeholder((k, n), name="B")
+    return td.Schedule(te.create_prim_func([a, b, ops.relu(ops.matmul(a, b, name="C"), name="relu")]))
+
+
+def check(sch, m, n, k):
+    a, b = (RNG.integers(-4, 5, shape).astype("float32") for shape in ((m, k), (k, n)))
+    td.build(sch.mod)(a, b, found := np.empty((m, n), "float32"))
+    assert np.array_equal(found, np.maximum(a @ b, 0))
+    assert td.structural_equal(applied(str(sch.trace), sch.original).mod, sch.mod)
+
+
+def applied(text, func):
+    exec(text, scope := {})
+    scope["apply_trace"](sch := td.Schedule(func))
+    return sch
+
+
+def convolution(name):
+    image, weight, result, attributes = CONVOLUTIONS[name]
+    text = f"(float{list(image)} x) => (float{list(result)} y) {{ c = Conv<{attributes}>(x, w, b) y = Relu(c) }}"
+    source = written(text, w=RNG.standard_normal(weight, "float32"), b=RNG.standard_normal(weight[0], "float32"))
+    model = td.compile(source, "cpu --isa=sse2 --vector-bits=256 --l2-bytes=524288")
+    return source, model, next(kernel for kernel in model.kernels if kernel.rule == "gemm")
+
+
+@pytest.mark.parametrize("pack_b", [False, True])
+@pytest.mark.parametrize("shape", [(96, 128, 64), (70, 90, 33)])
+def test_the_gemm_runs_inside_a_users_own_tiles(shape, pack_b):
+    sch = dense(*shape)
+    rows, columns = sch.get_loops("relu")
+    (i, ii), (j, jj) = sch.split(rows, [None, 48]), sch.split(columns, [None, 64])
+    sch.reorder(i, j, ii, jj)
+    sch.compute_at("C", j, preserve_unit_loops=True)
+    steps.multiply(sch, "C", 6, 16, pack_b=pack_b)
+    sch.parallel(i)
+    check(sch, *shape)
+    assert 'steps.multiply(sch, "C", 6, 16' in str(sch.trace) and "T.vectorized(16)" in sch.mod.script()
+
+
+def test_the_gemm_runs_in_a_nested_block():
+    sch = dense(96, 128, 64)
+    rows, columns, _ = sch.get_loops("C")
+    (i, ii), (j, jj) = sch.split(rows, [None, 48]), sch.split(columns, [None, 64])
+    sch.reorder(i, j, ii, jj)
+    inner = sch.get_child_blocks(sch.blockize(ii))[-1]
+    steps.multiply(sch, inner, 6, 16)
+    check(sch, 96, 128, 64)
+
+
+def test_a_gemm_is_described_by_its_axes():
+    sch = dense(5, 7, 9)
+    gemm = steps.as_gemm(sch, "C")
+    assert [int(axis.extent) for axis in (gemm.m, gemm.n, *gemm.k)] == [5, 7, 9]
+    assert (gemm.a.buffer.name, gemm.b.buffer.name) == ("A", "B") and steps.as_gemm(sch, "relu") is None
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda sch: steps.multiply(sch, "relu", 6, 16), '"relu" is not a GEMM'),
+        (lambda sch: steps.multiply(sch, "C", 0, 16), "whole numbers"),
+        (lambda sch: steps.multiply(sch, "C", 6, 16, epilogue=sch.get_block("C")), "cannot reverse_compute_at"),
+        (lambda sch: steps.pack(sch, "C", 0, 16), "cannot pack A"),
+        (lambda sch: steps.pack(sch, "C", 2, 16), "has 2 inputs"),
+        (lambda sch: steps.pack(sch, "C", 1, "wide"), "whole numbers"),
+        (lambda sch: steps.pack(sch, "D", 1, 16), 'blocks named "D"'),
+        (lambda sch: steps.unroll_tile(sch, "C", 4), "has 3 loops"),
+        (lambda sch: steps.unroll_tile(sch, "C", 2), "sums over it"),
+        (lambda sch: steps.unroll_tile(sch.mod, "C", 1), r"takes a td\.Schedule"),
+    ],
+)
+def test_a_refused_step_changes_nothing(step, message):
+    sch = dense(24, 32, 8)
+    with pytest.raises(td.ScheduleError, match=message):
+        step(sch)
+    assert td.structural_equal(sch.mod, sch.original) and not len(sch.trace.simplified())
+
+
+def test_a_part_of_a_step_prints_as_its_primitives():
+    sch = dense(24, 32, 8)
+    steps.multiply(sch, "C", 6, 16)
+    part = td.Trace(sch.trace.steps[:4])
+    part.apply_to_schedule(other := td.Schedule(sch.original))
+    assert "steps." not in str(part) and td.structural_equal(applied(str(part), sch.original).mod, other.mod)
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolutions_trace_is_short_and_states_its_tile_once(name):
+    source, model, kernel = convolution(name)
+    text, columns = str(kernel.trace), kernel.choices["tile"].value[1]
+    assert len(text.splitlines()) <= 30 and not re.search(r"\b[bl]\d+\b", text)
+    assert td.structural_equal(applied(text, kernel.func).mod["main"], kernel.scheduled)
+
+    edited, count = re.subn(rf"(tile_columns.* = ){columns}\b", r"\g<1>12", text)
+    sch = applied(edited, kernel.func)
+    assert count == 1 and int(sch.get("B_global").writes[0].buffer.shape[-1]) == 12
+    x = RNG.standard_normal(CONVOLUTIONS[name][0], "float32")
+    np.testing.assert_allclose(model.with_kernel(kernel.name, sch)(x), expected(source, {"x": x})[0], atol=1e-3)

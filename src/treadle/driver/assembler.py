@@ -83,7 +83,7 @@ class Assembler:
         kernels, units = self._store_weights(store)
 
         numbers: dict[Constant, int] = {}
-        script = print_script(self._mod, lambda constant: str(numbers.setdefault(constant, len(numbers))))
+        script = print_script(self._mod, lambda constant: str(numbers.setdefault(constant, len(numbers))), wrap=False)
         constants = [store.record(constant) for constant in numbers]
 
         segment_bytes = [*(segment.nbytes for segment in self._reused.weights), writer.weight_bytes]

@@ -61,7 +61,7 @@ class Function:
         return f"<compiled {self.name}({', '.join(p.name for p in self._program.signature.parameters)})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_script, (self._func.script(), self.target, self.name, self._program.threads)
+        return _from_script, (self._func.script(wrap=False), self.target, self.name, self._program.threads)
 
     def source(self, kind: str | None = None) -> str:
         """The code as "llvm", "asm", "c", "cuda", "ptx" or "opencl"; by default, in the target's own language.

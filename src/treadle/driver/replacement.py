@@ -45,7 +45,7 @@ def replace_kernel(
         with suppress(ScheduleError):
             if structural_equal(replay(schedule.trace, old.func), func):
                 record = assembler.compiled[name][0].record
-                record["original"], record["trace"] = old.func.script(), schedule.trace.as_json()
+                record["original"], record["trace"] = old.func.script(wrap=False), schedule.trace.as_json()
                 record["printed"] = str(schedule.trace)
     return cache.store(None, lambda file: assembler.write(file, {}))
 

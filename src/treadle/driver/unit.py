@@ -71,7 +71,7 @@ def compile_unit(
         name=name,
         origin=origin,
         constants=list(constants),
-        interface=interface.script(),
+        interface=interface.script(wrap=False),
         trace=trace.as_json(),
         printed=str(trace),
         rule=report.rule,
@@ -88,7 +88,7 @@ def _packing(hoisted: Hoisted, args: Sequence[Buffer], threads: int) -> Packing:
     for buffer in hoisted.prepared:
         undo = reversed_copy(hoisted.nests[buffer])
         if undo is not None and undo.buffers[1] in hoisted.sources:
-            unpackers[buffer] = args.index(undo.buffers[1]), undo.script()
+            unpackers[buffer] = args.index(undo.buffers[1]), undo.script(wrap=False)
     kept = [index for index, buffer in enumerate(args) if buffer in hoisted.kernel.params]
     sources = [args.index(source) for source in hoisted.sources]
     return Packing(hoisted.prepare, sources, hoisted.prepared, kept, unpackers, threads)

@@ -34,11 +34,11 @@ TENSOR_INTRIN = "tensor_intrin"
 class Printable:
     """Something that prints as script. TVM's options for the printer's style are taken, and change nothing."""
 
-    def script(self, **options: Any) -> str:
-        """The text, which `treadle.parse` reads back."""
+    def script(self, *, wrap: bool = True, **options: Any) -> str:
+        """The text, which `treadle.parse` reads back. Without `wrap`, a statement is one line however long."""
         from treadle.ir.printer import print_script
 
-        return print_script(self)
+        return print_script(self, wrap=wrap)
 
     def show(self, style: str | None = None, black_format: bool | None = None, **options: Any) -> None:
         """Prints the script."""

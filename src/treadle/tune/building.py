@@ -45,7 +45,13 @@ class Problem:
     def of(task: Workload, sizes: tuple[int, ...]) -> Problem:
         device = replace(device_of(task.target), fuse=True)  # which may be a function, and has had its effect
         return Problem(
-            task.func.script(), task.target, task.constant_positions, task.threads, task.precision, sizes, device
+            task.func.script(wrap=False),
+            task.target,
+            task.constant_positions,
+            task.threads,
+            task.precision,
+            sizes,
+            device,
         )
 
     @lru_cache(maxsize=256)  # noqa: B019 - each job brings an equal copy, which should not be parsed again

@@ -71,7 +71,9 @@ class Search:
         jobs = [self._job(AutoSpace(), {}, explore=False, seconds=_DEFAULT_SECONDS, known=frozenset())]
         if self._stored:
             row, sch = self._stored
-            jobs.append(Compile(self.problem, _DEFAULT_SECONDS, sch.mod["main"].script(), (), row.trace or ""))
+            jobs.append(
+                Compile(self.problem, _DEFAULT_SECONDS, sch.mod["main"].script(wrap=False), (), row.trace or "")
+            )
         return jobs
 
     def start(self, default: Built, stored: Code | None) -> bool:
@@ -175,7 +177,7 @@ class Search:
         try:
             sch = space.generate(self.task, choose)
             require_safe(sch.trace, self._database.allow_unsafe)
-            trace, script = encode(sch.trace, self.task), sch.mod["main"].script()
+            trace, script = encode(sch.trace, self.task), sch.mod["main"].script(wrap=False)
         except Exception as error:  # the function is the user's, and may refuse a draw in any way
             return Built(tuple(choose.decisions), error=f"{type(error).__name__}: {error}")
         if trace_digest(trace) in known:

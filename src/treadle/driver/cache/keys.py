@@ -60,7 +60,7 @@ def _content_digest(model: Any) -> str | None:
     from treadle.ir.printer import print_script
 
     if isinstance(model, Module):
-        script = print_script(without_sources(model), lambda constant: constant.digest)
+        script = print_script(without_sources(model), lambda constant: constant.digest, wrap=False)
         return "module " + hashlib.sha256(ascii(script).encode()).hexdigest()
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
         with suppress(Exception):  # protobuf has several ways to say that a message is over 2 GB

@@ -12,6 +12,7 @@ from treadle.ir.printer.graphs import GraphPrinter
 from treadle.ir.printer.identifiers import Identifiers
 from treadle.ir.printer.kernels import KernelPrinter
 from treadle.ir.printer.lines import INDENT
+from treadle.ir.printer.wrapping import wrap_lines
 from treadle.ir.stmt import PrimFunc, Printable, Stmt
 from treadle.platform.linux import default_float_mode
 
@@ -24,12 +25,16 @@ def print_expr(expr: Expr) -> str:
 
 @default_float_mode()
 def print_script(
-    node: Printable | Expr, name_constant: Callable[[Constant], str] | None = None, underline: Stmt | None = None
+    node: Printable | Expr,
+    name_constant: Callable[[Constant], str] | None = None,
+    underline: Stmt | None = None,
+    wrap: bool = True,
 ) -> str:
     """The script of a module, a function, a statement or an expression.
 
     With `name_constant`, each constant is a reference by the name that it gives, and no data is fetched.
-    The first line of the statement `underline` is marked with carets.
+    The statement `underline`, or its header, is marked with carets. Text that is only stored or hashed need not
+    `wrap` its long statements. An expression by itself is always one line.
     """
     match node:
         case Expr():
@@ -45,7 +50,7 @@ def print_script(
             lines = _module(node, name_constant, underline)
         case _:
             raise TypeError(f"{type(node).__name__} does not print as script")
-    return "\n".join(lines)
+    return "\n".join(wrap_lines(lines) if wrap else lines)
 
 
 def _module(module: Module, name_constant: Callable[[Constant], str] | None, underline: Stmt | None) -> list[str]:

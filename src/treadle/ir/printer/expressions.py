@@ -36,7 +36,7 @@ RUNTIME_CALLS = {
 
 _LEVELS = (("or",), ("and",), ("not",), COMPARISONS, ("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"),
            ("*", "/", "//", "%"), ("neg",))  # fmt: skip
-_PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops}
+PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops}
 _ATOM = len(_LEVELS)
 
 _LONGEST_REPEAT = 100
@@ -144,9 +144,9 @@ class ExprPrinter:
         may_fold = constants and a.dtype == b.dtype and a.dtype not in dt.FLOATS
         if may_fold and (constants == 2 or _folds(expr)):
             return self._unfolded(op, expr)
-        if op not in _PRECEDENCE:
-            return f"T.{op}({self._list(expr.operands)})", _ATOM
-        level = _PRECEDENCE[op]
+        if op not in PRECEDENCE:
+            return f"T.{op}({self._operand(a)}, {self._operand(b)})", _ATOM
+        level = PRECEDENCE[op]
         return f"{self._operand(a, level + (op in COMPARISONS))} {op} {self._operand(b, level + 1)}", level
 
     def _call(self, call: Call) -> tuple[str, int]:
@@ -154,9 +154,9 @@ class ExprPrinter:
         if op in ("neg", "not", "abs") and isinstance(operands[0], Const):
             return self._unfolded(op, call)
         if op == "not" and call.dtype == "bool":
-            return f"not {self._operand(operands[0], _PRECEDENCE['neg'])}", _PRECEDENCE["not"]
+            return f"not {self._operand(operands[0], PRECEDENCE['neg'])}", PRECEDENCE["not"]
         if op in ("neg", "not"):
-            return ("-" if op == "neg" else "~") + self._operand(operands[0], _ATOM), _PRECEDENCE["neg"]
+            return ("-" if op == "neg" else "~") + self._operand(operands[0], _ATOM), PRECEDENCE["neg"]
         arguments = list(map(self._operand, operands))
         if op in ("reinterpret", "call_extern"):
             arguments.insert(0, quote(call.dtype))

@@ -84,7 +84,7 @@ class _Matcher:
                 self._expressions(a.value, b.value)
                 self._define(a.var, b.var)
             case _:
-                found, wanted = (stmt.script().strip().splitlines()[0] for stmt in (b, a))
+                found, wanted = (stmt.script(wrap=False).strip().splitlines()[0] for stmt in (b, a))
                 self._fail(f"it has `{found}` where the description has `{wanted}`")
 
     def _define(self, described: Var, actual: Var) -> None:

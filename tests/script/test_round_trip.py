@@ -221,7 +221,7 @@ def test_shared_parts_print_once():
     for _ in range(60):
         value = ex.select(value > 0, value, value * value)
     func = st.PrimFunc((x, out), (st.Store(out, (), value),))
-    assert len(func.script()) < 10_000
+    assert len(func.script(wrap=False)) < 10_000
     assert fingerprint(round_trip(func)) == fingerprint(func)
 
 

@@ -1,20 +1,26 @@
 """Writing for a person: safe text, tables, progress and mistakes."""
 
+from __future__ import annotations
+
+import io
 import json
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError
 from treadle.explore.text import visible
+from treadle.status_line import StatusLine
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 QUIET_SECONDS = 1.0
 """Work that is over this soon shows no progress."""
 SECONDS_BETWEEN_LINES = 2.0
-_CLEAR_LINE = "\r\x1b[K"
 
 
 class UsageError(TreadleError):
@@ -28,22 +34,39 @@ def printable(text: str) -> str:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+    """Cells fold to fit a terminal. Elsewhere a row is one line, however long."""
+    if not rows:
+        return
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table.grid(*(Column(overflow="fold") for _ in rows[0]), padding=(0, 2))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    for line in _rendered(table).removesuffix("\n").split("\n"):
+        print(line.rstrip())
 
 
 def print_code(text: str, language: str) -> None:
     """Highlighted on a terminal, unless the user has asked for no colour. `language` is a name that Pygments knows."""
     text = "".join(printable(line.expandtabs()) + "\n" for line in text.rstrip("\n").split("\n"))
-    if sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
-        from pygments import highlight
-        from pygments.formatters import TerminalFormatter
-        from pygments.lexers import get_lexer_by_name
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        from rich.syntax import Syntax
 
-        text = highlight(text, get_lexer_by_name(language), TerminalFormatter())
+        text = _rendered(Syntax(text, language, theme="ansi_light").highlight(text), soft_wrap=True, end="")
     print(text, end="")
+
+
+def _rendered(renderable: RenderableType, **options: Any) -> str:
+    """The text for stdout. If rich wrote it there, a closed pipe would end the command in rich's own way."""
+    from rich.console import Console
+
+    file, is_terminal = io.StringIO(), sys.stdout.isatty()
+    console = Console(file=file, force_terminal=is_terminal, force_jupyter=False)
+    if not is_terminal:
+        console.width = sys.maxsize
+    console.print(renderable, **options)
+    return file.getvalue()
 
 
 def print_json(data: Any) -> None:
@@ -52,23 +75,14 @@ def print_json(data: Any) -> None:
 
 @contextmanager
 def progress_report() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a callback that reports on stderr: in one changing line on a terminal, else in plain lines."""
-    start = last_line = time.monotonic()
-    is_terminal, shown_phase = sys.stderr.isatty(), None
+    """Gives a callback that reports on stderr."""
+    start = time.monotonic()
 
     def report(phase: str, done: int, total: int) -> None:
-        nonlocal last_line, shown_phase
-        now = time.monotonic()
-        if now - start < QUIET_SECONDS or done >= total:
-            return
-        text = f"{phase} {done}/{total}" if total > 1 else phase
-        if is_terminal or phase != shown_phase or now - last_line >= SECONDS_BETWEEN_LINES:
-            line = f"[{now - start:4.1f} s] {text}"
-            print(_CLEAR_LINE + line if is_terminal else line + "\n", end="", file=sys.stderr, flush=True)
-            last_line, shown_phase = now, phase
+        elapsed = time.monotonic() - start
+        if elapsed >= QUIET_SECONDS and done < total:
+            text = f"{phase} {done}/{total}" if total > 1 else phase
+            status.show(f"[{elapsed:4.1f} s] {text}", phase, done, total)
 
-    try:
+    with StatusLine(SECONDS_BETWEEN_LINES) as status:
         yield report
-    finally:
-        if is_terminal and shown_phase:
-            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)

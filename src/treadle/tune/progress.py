@@ -1,8 +1,11 @@
 """Telling the user how a search is getting on."""
 
-import math
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+from treadle.status_line import StatusLine
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -28,15 +31,16 @@ class Progress:
         return f"[{self.elapsed:5.1f} s] {trials}: {times}, {self.speedup:.2f} times as fast as the default"
 
 
-class Printer:
-    """Writes on stderr: one changing line on a terminal, and else a line now and then."""
+@contextmanager
+def printed_progress() -> Iterator[Callable[[Progress], None]]:
+    """Gives a callback that reports on stderr, where the final state stays."""
 
-    def __init__(self) -> None:
-        self._last = -math.inf
-
-    def __call__(self, progress: Progress) -> None:
-        if sys.stderr.isatty():
-            print(f"\r\x1b[K{progress}", end="\n" * progress.is_final, file=sys.stderr, flush=True)
-        elif progress.is_final or progress.elapsed - self._last >= _SECONDS_BETWEEN_LINES:
+    def report(progress: Progress) -> None:
+        if progress.is_final:
+            status.close()
             print(progress, file=sys.stderr, flush=True)
-            self._last = progress.elapsed
+        else:
+            status.show(str(progress))
+
+    with StatusLine(_SECONDS_BETWEEN_LINES) as status:
+        yield report

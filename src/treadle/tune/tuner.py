@@ -19,7 +19,7 @@ from treadle.errors import InputError
 from treadle.platform.linux import usable_cores
 from treadle.tune.cost_model import CostModel
 from treadle.tune.curve import new_figure, plot_curve
-from treadle.tune.progress import Printer, Progress
+from treadle.tune.progress import Progress, printed_progress
 from treadle.tune.rounds import Budget, Rounds
 from treadle.tune.search import Search
 from treadle.tune.task import Task, distinct_tasks
@@ -72,8 +72,8 @@ def tune_tasks(
     tasks = distinct_tasks(tasks)
     database = database if isinstance(database, Database) else Database(database)
     if open_tasks := [task for task in tasks if not _is_pinned(task, database)]:
-        report = progress if callable(progress) else Printer() if progress else None
-        with closing(_start_workers(scheduler, workers)) as pool:
+        with closing(_start_workers(scheduler, workers)) as pool, printed_progress() as printer:
+            report = progress if callable(progress) else printer if progress else None
             random = Random(None if seed is None else int(seed))
             model = CostModel(random.getrandbits(31)) if strategy == "evolutionary" else None
             searches = [Search(task, database, model, random, timeout) for task in open_tasks]

@@ -8,12 +8,34 @@ exclude_docs: |
 hooks:
   - docs/site_hooks.py
 
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/griffe_extension.py]
+            docstring_style: null
+            filters: ["!^_", "^__call__$"]
+            heading_level: 3
+            inherited_members: true
+            line_length: 88
+            members_order: alphabetical
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_labels: false
+            show_root_full_path: false
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
+
 theme:
   name: readthedocs
   navigation_depth: 3
 
 markdown_extensions:
-  - attr_list
   - toc:
       permalink: true
       toc_depth: 3

@@ -58,14 +58,15 @@ def test_the_gemm_runs_inside_a_users_own_tiles(shape, pack_b):
     assert 'steps.multiply(sch, "C", 6, 16' in str(sch.trace) and "T.vectorized(16)" in sch.mod.script()
 
 
-def test_the_gemm_runs_in_a_nested_block():
+@pytest.mark.parametrize("depth", [64, 16])
+def test_the_gemm_runs_in_a_nested_block(depth):
     sch = dense(96, 128, 64)
-    rows, columns, _ = sch.get_loops("C")
-    (i, ii), (j, jj) = sch.split(rows, [None, 48]), sch.split(columns, [None, 64])
-    sch.reorder(i, j, ii, jj)
-    inner = sch.get_child_blocks(sch.blockize(ii))[-1]
-    steps.multiply(sch, inner, 6, 16)
+    (i, ii), (j, jj), (k, kk) = (sch.split(loop, [None, n]) for loop, n in zip(sch.get_loops("C"), (48, 64, depth)))
+    sch.reorder(i, j, k, ii, jj, kk)
+    sch.blockize(ii)
+    steps.multiply(sch, "C", 6, 16)
     check(sch, 96, 128, 64)
+    assert "T.vectorized(16)" in sch.mod.script()
 
 
 def test_a_gemm_is_described_by_its_axes():

@@ -46,20 +46,25 @@ class Gemm:
 
 def as_gemm(sch: BaseSchedule, block: BlockLike) -> Gemm | None:
     """The block as a GEMM, if it is a matmul or an ordinary or grouped convolution, with N as its last spatial axis."""
-    return gemm_of(statement_of(sch, block))
+    return _described(statement_of(sch, block))
 
 
 def require_gemm(sch: BaseSchedule, block: BlockLike) -> Gemm:
     if (gemm := as_gemm(sch, block)) is None:
         name = statement_of(sch, block).name
-        raise ScheduleError(f'"{name}" is not a GEMM: a sum of products, with its init, whose last spatial axis is N')
+        raise ScheduleError(f'"{name}" is not a GEMM: a sum of products whose last spatial axis is N')
     return gemm
 
 
 def gemm_of(block: Block) -> Gemm | None:
+    """Only one that starts its own sums, as the rules need."""
+    return _described(block) if block.init else None
+
+
+def _described(block: Block) -> Gemm | None:
     found = contraction(block)
     spatial = block.axes_of(AxisKind.SPATIAL)
-    if found is None or not block.init or not spatial or spatial[-1] in found.rows or spatial[-1].extent is ONE:
+    if found is None or not spatial or spatial[-1] in found.rows or spatial[-1].extent is ONE:
         return None
     *others, column = spatial
     group = None

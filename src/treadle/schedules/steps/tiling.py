@@ -85,7 +85,8 @@ def multiply(
     """The library's GEMM on one thread, for a block whose innermost loops are one for each of its axes, in order.
 
     Your own loops may be around those. A tile of `rows` by `columns` stays in registers for the whole of K, and the
-    `epilogue`, or else a new copy, takes it out. With `pack_b`, all of B is packed beforehand.
+    `epilogue`, or else a new copy, takes it out. A block with no init, as `blockize` leaves, adds to what C holds.
+    With `pack_b`, all of B is packed beforehand, which needs the block to index B's columns by N alone.
     """
     block = sch.get_block(block) if isinstance(block, str) else block
     gemm, outer = require_gemm(sch, block), len(sch.get_loops(block)) - len(statement_of(sch, block).axes)
@@ -93,10 +94,15 @@ def multiply(
         raise ScheduleError(f"cannot multiply: rows, columns and unroll are whole numbers, not {rows, columns, unroll}")
     packer = pack(sch, block, _input_number(sch, block, gemm.b.buffer), columns, batched=True) if pack_b else None
     nest = tile_gemm(sch, block, Blocking(Tile(rows, columns), Order.PANELS, 0, 1, unroll, pack_b))
-    result = epilogue or sch.cache_write(block, 0, "local")
-    sch.reverse_compute_at(result, nest.home)
-    accumulate_in_registers(sch, block, nest.summed[0], nest.tile)
-    unroll_tile(sch, result, len(sch.get_loops(result)) - outer - len(nest.outer + nest.sweep))
+    has_init = bool(statement_of(sch, block).init)
+    result = epilogue or (sch.cache_write(block, 0, "local") if has_init else None)
+    if result is not None:
+        sch.reverse_compute_at(result, nest.home)
+        unroll_tile(sch, result, len(sch.get_loops(result)) - outer - len(nest.outer + nest.sweep))
+    if has_init:
+        accumulate_in_registers(sch, block, nest.summed[0], nest.tile)
+    else:  # lowering keeps the tile of C in registers while K runs
+        unroll_tile(sch, block, len(nest.tile))
     if packer is not None and (store := sole_store(statement_of(sch, packer))):
         fill_panels(sch, packer, parallel=True)
         index = _input_number(sch, block, store.buffer)

@@ -49,7 +49,7 @@ def test_winograd_agrees_with_onnx_runtime(shape, channels, filters, pads, targe
 def test_winograd_runs_at_any_size_and_keeps_images_apart():
     proto = convolutions(("n", 3, "h", "w"), 32, 32)
     model = td.compile(proto, NARROW)
-    assert "nn.winograd_conv2d" in operators(model)
+    assert "nn.winograd_conv2d" in operators(model) and not any(kernel.warnings for kernel in model.kernels)
     for shape in [(1, 3, 1, 1), (2, 3, 9, 22), (1, 3, 40, 3)]:
         assert error(model, proto, normal(*shape)) < 1e-5
     x = normal(2, 3, 9, 9)

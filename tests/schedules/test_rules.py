@@ -194,3 +194,33 @@ def test_a_registered_schedule_costs_only_its_own_convolutions_their_integers():
     assert found == {"gemm": True, "mine": False}
     for got, want in zip(model(x), expected(source, {"x": x})):
         assert np.array_equal(got, want)
+
+
+LAYERS = {
+    "bottleneck": (
+        "float[{n}, 256, 28, 28]",
+        "p = Conv(x, a) q = Relu(p) r = Conv<pads=[1, 1, 1, 1]>(q, b) s = Relu(r) t = Conv(s, c) y = Add(t, x)",
+        {"a": (64, 256, 1, 1), "b": (64, 64, 3, 3), "c": (256, 64, 1, 1)},
+    ),
+    "separable": (
+        "float[{n}, 96, 56, 56]",
+        "p = Conv<pads=[1, 1, 1, 1], group=96>(x, a) q = MaxPool<kernel_shape=[1, 1]>(p) y = Conv(q, b)",
+        {"a": (96, 1, 3, 3), "b": (96, 96, 1, 1)},
+    ),
+    "transformer": (
+        "float[{n}, 384, 256]",
+        "p = LayerNormalization(x, g) k = Transpose<perm=[0, 2, 1]>(p) s = MatMul(p, k) w = Softmax(s) "
+        "v = MatMul(w, p) h = MatMul(v, a) e = Erf(h) y = MatMul(e, b)",
+        {"g": (256,), "a": (256, 1024), "b": (1024, 256)},
+    ),
+}
+
+
+@pytest.mark.parametrize("batch", [1, "n"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_layers_of_common_networks_have_no_warnings(layer, batch):
+    tensor, body, shapes = LAYERS[layer]
+    weights = {name: RNG.standard_normal(shape, "float32") for name, shape in shapes.items()}
+    source = written(f"({tensor} x) => ({tensor} y)".format(n=batch) + f"{{ {body} }}", **weights)
+    kernels = td.compile(source).kernels
+    assert all(kernel.rule for kernel in kernels) and [kernel.warnings for kernel in kernels if kernel.warnings] == []

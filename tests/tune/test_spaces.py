@@ -50,7 +50,7 @@ def test_derived_schedules_use_vectors_and_keep_the_answer(make):
     task = tune.Task(make())
     for seed in range(3):
         sch = task.space.generate(task, Chooser({"family#1": "derived"}, seed, explore=seed > 0))
-        assert seed or "vectorize" in str(sch.trace)
+        assert seed or "vectorize" in {step.name for step in sch.trace}
         assert all(each.max_error <= 1e-4 * each.max_value for each in sch.check().differences)
 
 

@@ -21,7 +21,9 @@ def review(ctx: Context, report: Report, nests: Mapping[str, Stmt | None], own_r
     def why(work: NestWork) -> str:
         if rule := said_of(work, report.rules):
             return f'that is how the rule "{rule}" schedules it'
-        return said_of(work, report.why_left) or "rules schedule only what is in a T.block"
+        if not any(work.statements):
+            return "rules schedule only what is in a T.block"
+        return said_of(work, report.why_left) or "that is how the rule that added it schedules it"
 
     rules = (said_of(work, report.rules) for work in sorted(works, key=lambda work: -work.cost(lanes)))
     return replace(

@@ -1,7 +1,9 @@
 """Whether work is worth threads, and sharing it among them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from treadle.errors import ScheduleError
 from treadle.schedules.context import Context, size, volume
 from treadle.scheduling.handles import BlockRV, LoopRV
 
@@ -23,5 +25,7 @@ def is_worth_threads(ctx: Context, handle: BlockRV, cost: int = 1) -> bool:
 
 
 def run_on_threads(ctx: Context, loop: LoopRV | None) -> None:
+    """A loop fused from several of symbolic lengths may be past proof. The rule's other steps still pay."""
     if loop is not None and size(ctx.extent(loop)) > 1:
-        ctx.sch.parallel(loop)
+        with suppress(ScheduleError):
+            ctx.sch.parallel(loop)

@@ -91,7 +91,8 @@ def compiles(count):
         x = np.ones((64, 64 + number), np.float32)
         assert np.allclose(td.compile(proto, threads=2)(x), reference(x), atol=1e-4)
 
-    return stays_flat(compile_and_discard, count or 200, most_kib=8192)  # the allocator alone moves it by some MiB
+    # The compiler's bounded caches take about 250 models to fill, and the allocator alone moves it by some MiB.
+    return stays_flat(compile_and_discard, count or 500, most_kib=8192)
 
 
 def seconds_a_call(model, x, seconds=0.5):

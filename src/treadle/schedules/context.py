@@ -61,6 +61,11 @@ def block_loads(block: Block) -> list[Load]:
     return [load for load in loads if store is None or load.buffer is not store.buffer]
 
 
+def input_index(block: Block, buffer: Buffer) -> int:
+    """The number by which primitives know one of a block's inputs."""
+    return list(outside_accesses(block, write=False)).index(buffer)
+
+
 def read_at(block: Block, load: Load, point: Sequence[Expr]) -> list[Expr]:
     """The indices of one of a block's loads, where its axes have these values."""
     values = {axis.var: value for axis, value in zip(block.axes, point)}
@@ -150,7 +155,7 @@ class Context:
         return list(dict.fromkeys(a.buffer for a in footprint(self.func).under(self.block(handle)) if a.is_write))
 
     def read_index(self, handle: BlockRV, buffer: Buffer) -> int:
-        return list(outside_accesses(self.block(handle), write=False)).index(buffer)
+        return input_index(self.block(handle), buffer)
 
     def readers(self, handle: BlockRV) -> list[Block | None]:
         """The other blocks that read what this one writes. None stands for the caller, or a loose statement."""

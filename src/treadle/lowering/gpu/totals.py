@@ -14,7 +14,8 @@ _MOST_IN_REGISTERS = 32
 
 def spill_totals(blocked: Body, original: Body, nest: Nest) -> tuple[Body, list[Buffer]]:
     """Moves the buffers that `block_long_sums` added to `original`, and returns the intermediates that hold them."""
-    added = (buffer for buffer in _allocated(blocked) if buffer not in set(_allocated(original)))
+    earlier = set(_allocated(original))
+    added = (buffer for buffer in _allocated(blocked) if buffer not in earlier)
     large = [buffer for buffer in added if (static(product(buffer.shape)) or 0) > _MOST_IN_REGISTERS]
     if not large or not all(map(only_of_sizes, nest.extents.values())):
         return blocked, []

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from treadle.analysis.regions import outside_accesses
 from treadle.analysis.structure import sole_store
 from treadle.errors import ScheduleError
 from treadle.ir.expr import static
-from treadle.schedules.context import size
+from treadle.schedules.context import input_index, size
 from treadle.schedules.steps.gemm import require_gemm
 from treadle.schedules.steps.outline import name_result, public_step, split, statement_of
 from treadle.schedules.steps.panels import fill_panels, pack
@@ -89,12 +88,12 @@ def multiply(
     With `pack_b`, all of B is packed beforehand, which needs the block to index B's columns by N alone.
     """
     block = sch.get_block(block) if isinstance(block, str) else block
-    gemm, outer = require_gemm(sch, block), len(sch.get_loops(block)) - len(statement_of(sch, block).axes)
+    gemm, found = require_gemm(sch, block), statement_of(sch, block)
+    outer, has_init = len(sch.get_loops(block)) - len(found.axes), bool(found.init)
     if not all(isinstance(each, int) and each > 0 for each in (rows, columns, unroll)):
         raise ScheduleError(f"cannot multiply: rows, columns and unroll are whole numbers, not {rows, columns, unroll}")
-    packer = pack(sch, block, _input_number(sch, block, gemm.b.buffer), columns, batched=True) if pack_b else None
+    packer = pack(sch, block, input_index(found, gemm.b.buffer), columns, batched=True) if pack_b else None
     nest = tile_gemm(sch, block, Blocking(Tile(rows, columns), Order.PANELS, 0, 1, unroll, pack_b))
-    has_init = bool(statement_of(sch, block).init)
     result = epilogue or (sch.cache_write(block, 0, "local") if has_init else None)
     if result is not None:
         sch.reverse_compute_at(result, nest.home)
@@ -105,7 +104,7 @@ def multiply(
         unroll_tile(sch, block, len(nest.tile))
     if packer is not None and (store := sole_store(statement_of(sch, packer))):
         fill_panels(sch, packer, parallel=True)
-        index = _input_number(sch, block, store.buffer)
+        index = input_index(statement_of(sch, block), store.buffer)
         sch.prefetch(block, index, (nest.batch or nest.outer)[-1], at=nest.summed[-1], offset=1)
 
 
@@ -135,10 +134,6 @@ def tile_gemm(sch: BaseSchedule, block: BlockRV, plan: Blocking, depth: int = 1)
     tile = [*_split_off_steps(sch, summed, plan.unroll), *m_inner, n_inner]
     sch.reorder(*outer, *blocks, *sweep, *summed, *tile, *word)
     return Nest(outer, batch, rows, blocks, sweep, summed, tile)
-
-
-def _input_number(sch: BaseSchedule, block: BlockRV, buffer: object) -> int:
-    return next(n for n, each in enumerate(outside_accesses(statement_of(sch, block), write=False)) if each is buffer)
 
 
 def _split_into_blocks(sch: BaseSchedule, summed: list[LoopRV], count: int) -> list[LoopRV]:

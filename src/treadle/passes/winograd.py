@@ -8,10 +8,9 @@ from functools import cache, partial
 
 import numpy as np
 
-from treadle.arith.analyzer import simplify
-from treadle.ir.expr import Const, Expr, as_indices
+from treadle.analysis.typical import value_at
+from treadle.ir.expr import as_indices
 from treadle.ir.graph import Constant, Graph, OpCall, TensorType, Value
-from treadle.ir.visit import substitute
 from treadle.ops.bilinear import WINOGRAD_TILES, winograd_weights
 from treadle.ops.windows import per_axis
 from treadle.ops.winograd_guard import Balance, balance_of
@@ -21,10 +20,6 @@ from treadle.target import Target
 
 _GAIN = 0.96
 """It must be estimated to take at most this share of the direct convolution's time."""
-_FETCH_CYCLES = 0.85
-"""For one weight to come from memory, in the cycles of one core."""
-_SUM_CYCLES = 5
-"""For one vector of sums to be made, stored and read again."""
 _IMAGE = 224
 """What a symbolic height or width is taken to be."""
 _SPARE_BYTES = 120 << 20
@@ -42,7 +37,7 @@ def use_winograd(graph: Graph, target: Target, is_claimed: IsClaimed) -> Graph:
 
 class _Planner:
     def __init__(self, graph: Graph, target: Target, is_claimed: IsClaimed) -> None:
-        self._lanes, self._is_claimed = target.lanes("float32"), is_claimed
+        self._lanes, self._costs, self._is_claimed = target.lanes("float32"), target.costs, is_claimed
         weights = {arg for binding in graph.bindings for arg in binding.call.args if isinstance(arg, Constant)}
         self._room = sum(size(*weight.shape) * 4 for weight in weights) // 2 + _SPARE_BYTES
         self._balance = cache(_balance)
@@ -71,7 +66,7 @@ class _Planner:
 
     def _winning_tiles(self, result: Value, channels: int, filters: int) -> list[int]:
         """The fastest first."""
-        batch, height, width = _guess(result.shape[0], 1), *(_guess(x, _IMAGE) for x in result.shape[1:3])
+        batch, height, width = (max(value_at(x, usual) or 1, 1) for x, usual in zip(result.shape, (1, _IMAGE, _IMAGE)))
 
         def cycles(tile: int) -> float:
             tiles, positions = batch * -(-height // tile) * -(-width // tile), (tile + 2) ** 2
@@ -82,8 +77,8 @@ class _Planner:
 
     def _cycles(self, rows: int, weights: int, sums: int) -> float:
         """For `rows` that each meet all the `weights`, and each need `sums`. Fetching partly hides behind the work."""
-        work, fetching = max(rows, 6) * weights / self._lanes / 2, weights * _FETCH_CYCLES
-        return math.hypot(work, fetching) + rows * sums / self._lanes * _SUM_CYCLES
+        work, fetching = max(rows, 6) * weights / self._lanes / 2, weights * self._costs.fetch_cycles
+        return math.hypot(work, fetching) + rows * sums / self._lanes * self._costs.spill_cycles
 
     def _constants(self, weight: Constant, order: _Order, tile: int, balance: Balance) -> tuple[Constant, ...]:
         """The transformed filters, the filters as HWIO and the guard's scales. Nothing if there is no room for them."""
@@ -100,11 +95,6 @@ class _Planner:
                 Constant.of(balance.scales(tile), f"{weight.name}_scales"),
             )
         return self._made[weight, order, tile]
-
-
-def _guess(extent: Expr, typical: int) -> int:
-    """The extent if its symbolic sizes are `typical`."""
-    return max(size(simplify(substitute(extent, dict.fromkeys(extent.vars, Const(typical))))), 1)
 
 
 def _as_hwio(weight: Constant, order: _Order) -> np.ndarray:

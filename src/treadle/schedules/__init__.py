@@ -4,14 +4,6 @@ from treadle.schedules import steps
 from treadle.schedules.choices import Choice
 from treadle.schedules.context import Context
 from treadle.schedules.default import apply
-from treadle.schedules.gpu.steps import (
-    bind_blocks,
-    bind_threads,
-    cooperative_load,
-    fill_together,
-    sum_across_threads,
-    tile_threads,
-)
 from treadle.schedules.kinds import KINDS
 from treadle.schedules.library import (
     schedule_conv,
@@ -23,6 +15,14 @@ from treadle.schedules.library import (
 from treadle.schedules.registry import register
 from treadle.schedules.report import Report
 from treadle.schedules.rules import Rule
+from treadle.schedules.steps.gpu import (
+    bind_blocks,
+    bind_threads,
+    cooperative_load,
+    fill_together,
+    sum_across_threads,
+    tile_threads,
+)
 from treadle.target.devices import register_device
 
 __all__ = [

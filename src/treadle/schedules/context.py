@@ -13,9 +13,10 @@ from treadle import dtype as dt
 from treadle.analysis.accesses import footprint
 from treadle.analysis.regions import outside_accesses
 from treadle.analysis.structure import loads_in, sole_store
+from treadle.analysis.typical import typical
 from treadle.arith.analyzer import Analyzer
 from treadle.errors import ScheduleError
-from treadle.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, Load, Var, static
+from treadle.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, Load, Var
 from treadle.ir.indexing import strided_offset
 from treadle.ir.stmt import SCHEDULED, Axis, AxisKind, Block, LoopKind, PrimFunc
 from treadle.ir.visit import expressions_in, same, substitute
@@ -25,9 +26,6 @@ from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.tree import find, own_loops, path_to
 from treadle.target import Target
 
-TYPICAL_SIZE = 128
-"""What a symbolic size is taken to be, where only speed depends on it."""
-
 Option = TypeVar("Option")
 Chooser = Callable[[str, Any, Sequence[Any]], Any]
 """Given a decision's name, the library's own answer and all the sensible answers, it returns one of those."""
@@ -35,7 +33,7 @@ Chooser = Callable[[str, Any, Sequence[Any]], Any]
 
 def size(*extents: Expr) -> int:
     """The product of the extents, as far as it can be guessed."""
-    return math.prod(TYPICAL_SIZE if (known := static(extent)) is None else known for extent in extents)
+    return math.prod(map(typical, extents))
 
 
 def volume(axes: Iterable[Axis]) -> int:
@@ -98,6 +96,8 @@ class Context:
     choices: dict[str, Choice] = field(default_factory=dict)
     taken_by: dict[BlockRV, str] = field(default_factory=dict)
     refusals: list[Refused] = field(default_factory=list)
+    left_serial: dict[str, ScheduleError] = field(default_factory=dict)
+    """By the name of a block, why a rule could not give it threads."""
 
     @contextmanager
     def atomically(self) -> Iterator[None]:

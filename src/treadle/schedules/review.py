@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from treadle.errors import ScheduleError
 from treadle.ir.stmt import PrimFunc, Stmt
 from treadle.schedules.context import Context, volume
 from treadle.schedules.report import Report
-from treadle.schedules.slow_work import MUCH_WORK, NestWork, slow_work, work_of_nests
+from treadle.schedules.slow_work import NestWork, much_work, slow_work, work_of_nests
 from treadle.target import Target
 
 
@@ -19,6 +20,8 @@ def review(ctx: Context, report: Report, nests: Mapping[str, Stmt | None], own_r
         return next((facts[name] for name, nest in nests.items() if nest is work.nest and name in facts), None)
 
     def why(work: NestWork) -> str:
+        if work.serial and (errors := [ctx.left_serial[name] for name in work.statements if name in ctx.left_serial]):
+            return _first_sentence(errors[0])
         if rule := said_of(work, report.rules):
             return f'that is how the rule "{rule}" schedules it'
         if not any(work.statements):
@@ -44,6 +47,9 @@ def review_as_it_is(func: PrimFunc, target: Target, constants: Sequence[int]) ->
 def _refusals(ctx: Context, own_rules: Collection[str]) -> Iterator[str]:
     """A user's own rule is worth a word however small the block."""
     for rule, block, error in ctx.refusals:
-        if rule in own_rules or volume(block.axes) > MUCH_WORK:
-            reason = str(error).partition("\n")[0].removesuffix(".")
-            yield f'the rule "{rule}" was refused for block "{block.name}", and undone: {reason}'
+        if rule in own_rules or volume(block.axes) > much_work(ctx.target):
+            yield f'the rule "{rule}" was refused for block "{block.name}", and undone: {_first_sentence(error)}'
+
+
+def _first_sentence(error: ScheduleError) -> str:
+    return str(error).partition("\n")[0].removesuffix(".")

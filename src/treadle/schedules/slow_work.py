@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
-from treadle.arith.analyzer import simplify
-from treadle.ir.expr import Const, Expr, static
+from treadle.analysis.typical import TYPICAL_SIZE, typical, value_at
+from treadle.ir.expr import Expr
 from treadle.ir.stmt import Block, Body, Evaluate, For, If, LoopKind, PrimFunc, Stmt, Store
-from treadle.ir.visit import bodies, substitute
+from treadle.ir.visit import bodies
 from treadle.lowering.kernel.hoist import hoist_constants
-from treadle.schedules.context import TYPICAL_SIZE
-from treadle.schedules.threads import THREADED_WORK
 from treadle.target import Target
 from treadle.target.gpu import GPUTarget
 
-MUCH_WORK = 4 * THREADED_WORK
-"""In statements. Above this no rule doubts that threads pay, and a scalar loop takes a good part of a millisecond."""
+
+def much_work(target: Target) -> int:
+    """In statements. Above this no rule doubts that threads pay, and a scalar loop takes much of a millisecond."""
+    return 4 * target.costs.threaded_work
 
 
 @dataclass
@@ -41,7 +41,7 @@ class NestWork:
                 self.serial += 0 if is_threaded else trips
                 self.scalar += 0 if is_vector or isinstance(stmt, Evaluate) else trips
             elif isinstance(stmt, For):
-                count, in_lanes = _typical(stmt.extent), stmt.kind is LoopKind.VECTORIZED
+                count, in_lanes = _trips(stmt.extent), stmt.kind is LoopKind.VECTORIZED
                 on_threads = stmt.is_concurrent and not in_lanes and count > 1
                 self.add(stmt.body, trips * count, block, is_threaded or on_threads, is_vector or in_lanes)
             elif isinstance(stmt, Block):
@@ -62,7 +62,7 @@ def work_of_nests(func: PrimFunc, constants: Collection[int]) -> list[NestWork]:
 def slow_work(nests: list[NestWork], target: Target, why: Callable[[NestWork], str]) -> Iterator[str]:
     """A sentence for each large nest that is mostly serial or scalar. A GPU's threads are its lanes."""
     for work in nests:
-        least = max(work.statements.total() // 2, MUCH_WORK)
+        least = max(work.statements.total() // 2, much_work(target))
         is_scalar = work.scalar > least and not isinstance(target, GPUTarget)
         faults = ["on one thread"] * (work.serial > least) + ["without vectors"] * is_scalar
         if faults:
@@ -71,8 +71,7 @@ def slow_work(nests: list[NestWork], target: Target, why: Callable[[NestWork], s
             yield f"{subject} runs {' and '.join(faults)}: {why(work)}"
 
 
-def _typical(extent: Expr) -> int:
-    if (known := static(extent)) is not None:
-        return max(known, 0)
-    guess = static(simplify(substitute(extent, dict.fromkeys(extent.vars, Const(TYPICAL_SIZE)))))
-    return TYPICAL_SIZE if guess is None else min(max(guess, 1), TYPICAL_SIZE)
+def _trips(extent: Expr) -> int:
+    """A loop that was split from a symbolic one is shorter than that."""
+    guess = value_at(extent, TYPICAL_SIZE)
+    return max(typical(extent) if guess is None else min(guess, typical(extent)), int(bool(extent.vars)))

@@ -15,6 +15,9 @@ from typing import Any
 from treadle.scheduling.handles import Handle, Step, handles_in, labels_of, map_handles
 from treadle.scheduling.notes import Call, Size
 
+_Entry = tuple[Call, str | None]
+"""A line, and the comment that it comes under."""
+
 _RESERVED = frozenset(("sch", "steps", "float", "_", "__debug__", *keyword.kwlist))
 
 
@@ -26,12 +29,12 @@ def line_for_each(steps: Sequence[Step]) -> list[str]:
 
 def outline(steps: Sequence[Step]) -> list[str]:
     """For a person: sizes first, then each section under its comment, with a public step as one call."""
-    entries = list(_collapsed(_inlining_by_name(steps)))
+    entries = _blocks_by_name(steps, list(_collapsed(steps)))
     printer = _Printer(steps, [call for call, _ in entries])
     lines, section = [], None
     for call, comment in entries:
         if comment != section:
-            lines += [f"# {comment}"] if comment else []
+            lines += [f"# {comment or 'The other blocks.'}"]
             section = comment
         lines.append(printer.line(call))
     if sizes := printer.sizes:
@@ -45,18 +48,25 @@ def _own_call(step: Step) -> Call:
     return Call(f"sch.{step.name}", step.args, step.kwargs, step.result)
 
 
-def _inlining_by_name(steps: Sequence[Step]) -> list[Step]:
-    """A block that is looked up only to be inlined, before anything can have renamed it, needs no variable."""
-    start = next((n for n, step in enumerate(steps) if step.name not in ("get_block", "compute_inline")), len(steps))
-    uses = Counter(handle for step in steps for handle in step.handles_used)
-    inlined = {each for step in steps[:start] if step.name == "compute_inline" for each in handles_in(step.args[:1])}
-    lookups = (step for step in steps[:start] if step.name == "get_block" and len(step.args) == 1 and not step.kwargs)
-    names = {h: step.args[0] for step in lookups for h in handles_in(step.result) if h in inlined and uses[h] == 1}
-    kept = (step for step in steps if names.keys().isdisjoint(handles_in(step.result)))
-    return [replace(step, args=map_handles(step.args, lambda handle: names.get(handle, handle))) for step in kept]
+def _blocks_by_name(steps: Sequence[Step], entries: list[_Entry]) -> list[_Entry]:
+    """A block that one call alone uses needs no variable, unless a step could rename it by way of another handle."""
+    lookups = [step for step in steps if step.name.startswith("get_") and step.name != "get_loops"]
+    names = {h: step.args[0] for step in lookups for h in handles_in(step.result) if len(step.args) == 1}
+    is_plain = all(step.name == "get_block" and not step.kwargs for step in lookups)
+    if not is_plain or len(set(names.values())) < len(lookups) or any(step.name == "work_on" for step in steps):
+        return entries
+    uses = Counter(handle for call, _ in entries for handle in handles_in([*call.args, *call.kwargs.values()]))
+    inside = {handle for call, _ in entries if call.function != "sch.get_block" for handle in handles_in(call.result)}
+    names = {handle: name for handle, name in names.items() if uses[handle] == 1 and handle not in inside}
+
+    def named(value: Any) -> Any:
+        return map_handles(value, lambda handle: names.get(handle, handle))
+
+    kept = ((call, comment) for call, comment in entries if names.keys().isdisjoint(handles_in(call.result)))
+    return [(replace(call, args=named(call.args), kwargs=named(call.kwargs)), comment) for call, comment in kept]
 
 
-def _collapsed(steps: Sequence[Step]) -> Iterator[tuple[Call, str | None]]:
+def _collapsed(steps: Sequence[Step]) -> Iterator[_Entry]:
     """A call stands for its steps only if they are all there, and it returns each handle that later ones use."""
     last_use = {handle: position for position, step in enumerate(steps) for handle in step.handles_used}
     end = 0
@@ -87,7 +97,7 @@ class _Printer:
         text = f"{call.function}({', '.join([*receiver, *arguments])})"
         if not any(handle in self._variables for handle in handles_in(call.result)):
             return text
-        is_several = isinstance(call.result, list) and len(call.result) > 1
+        is_several = isinstance(call.result, list | tuple) and len(call.result) > 1
         return f"{self._text(call.result)[1:-1] if is_several else self._text(call.result)} = {text}"
 
     def _text(self, value: Any) -> str:

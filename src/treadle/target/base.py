@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from treadle import dtype as dt
 from treadle.errors import TargetError
 from treadle.platform import linux
+from treadle.target.costs import Costs
 from treadle.target.x86 import FEATURES, host_features, implied
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "popcnt")
@@ -36,6 +37,7 @@ class Target:
     `isa` is a level of the instruction set, and the host's flags are the default. `features` then adds and removes
     flags, as in "+avxvnni,-fma". The three numbers, which schedules choose their tiles by, can each be overridden.
     `--isa=neon` cross-compiles for aarch64, which `Model.export_library` then takes there.
+    Each field of `costs` is an option too, as in `--most-cores=128`.
     `--fast-products=0` keeps every convolution a direct sum, with no Winograd.
     """
 
@@ -48,7 +50,9 @@ class Target:
     device: str | None
     """The name that schedules are registered under."""
     fast_products: bool
+    costs: Costs
 
+    _COSTS: ClassVar[type[Costs]] = Costs
     _OPTIONS: ClassVar[tuple[str, ...]] = ("isa", "features", *_NUMBERS, "device", "fast_products")
 
     def __new__(cls, text: str = "cpu", **options: Any) -> Target:
@@ -62,9 +66,10 @@ class Target:
         linux.require_platform()
         kind, written = _parse(text)
         options = written | {name: value for name, value in options.items() if value is not None}
+        known = (*self._OPTIONS, *self._COSTS.names())
         for name in options:
-            if name not in self._OPTIONS:
-                raise TargetError(f"a target has no option {name!r}; its options are {', '.join(self._OPTIONS)}")
+            if name not in known:
+                raise TargetError(f"a target has no option {name!r}; its options are {', '.join(known)}")
         for name, value in self._fields(kind, options).items():
             object.__setattr__(self, name, value)
 
@@ -83,6 +88,7 @@ class Target:
             "l2_bytes": _USUAL_L2_BYTES if is_arm else linux.second_level_bytes() or _USUAL_L2_BYTES,
             "device": device,
             "fast_products": switch("fast-products", options.get("fast_products", True)),
+            "costs": self._COSTS.from_options(options),
         }
         fields |= {name: positive(name, options[name]) for name in _NUMBERS if name in options}
         if fields["vector_bits"] not in (64, 128, 256, 512, 1024):
@@ -117,7 +123,7 @@ class Target:
         device = "" if self.device is None else f" --device={self.device}"
         plain = "" if self.fast_products else " --fast-products=0"
         isa = "neon" if self.features == _NEON else f"sse2 --features={','.join(sorted(self.features))}"
-        return f"{self.kind} --isa={isa} {numbers}{device}{plain}"
+        return f"{self.kind} --isa={isa} {numbers}{device}{plain}{self.costs}"
 
     def __repr__(self) -> str:
         return f"Target({str(self)!r})"

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from treadle.errors import TargetError
 from treadle.target.base import Target, positive
+from treadle.target.costs import Costs, GPUCosts
 
 _LIMITS = {
     "max_threads_per_block": 1024,
@@ -37,7 +38,9 @@ class GPUTarget(Target):
     warp_size: int
     max_grid_x: int
     max_grid_yz: int
+    costs: GPUCosts
 
+    _COSTS: ClassVar[type[Costs]] = GPUCosts
     _OPTIONS: ClassVar[tuple[str, ...]] = ("arch", *_LIMITS, *_TVM_NAMES, *Target._OPTIONS)
 
     def _fields(self, kind: str, options: dict[str, Any]) -> dict[str, Any]:

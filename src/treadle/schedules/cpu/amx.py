@@ -20,7 +20,8 @@ from treadle.schedules.context import Context, block_loads, read_at, size
 from treadle.schedules.cpu.dots import narrow_factors
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
 from treadle.schedules.steps.gemm import Gemm, gemm_of
-from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.schedules.steps.loops import fused
+from treadle.schedules.threads import is_worth_threads, run_on_threads
 from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.intrinsics.amx import Strip
 
@@ -82,7 +83,7 @@ def strips(ctx: Context, handle: BlockRV) -> None:
     outer = [panels, *images, *chunks] if by_panels else [*images, *chunks, panels]
     sch.reorder(*outer, *rows, columns)
     sch.reverse_compute_at(epilogue, outer[-1], preserve_unit_loops=True)
-    task = fused(ctx, outer[:-1] if by_rows else outer)
+    task = fused(sch, outer[:-1] if by_rows else outer)
     if staged is not None:
         if by_rows:
             sch.compute_at(staged, task, preserve_unit_loops=True)
@@ -144,7 +145,7 @@ def _copy_rows(ctx: Context, stage: BlockRV, outer: int) -> None:
         along = sch.split(along, [None, min(runs)])[1]
     sch.vectorize(along)
     if not outer and is_worth_threads(ctx, stage, cost=4):
-        run_on_threads(ctx, fused(ctx, rows))
+        run_on_threads(ctx, fused(sch, rows))
 
 
 def _epilogue(ctx: Context, handle: BlockRV) -> BlockRV:

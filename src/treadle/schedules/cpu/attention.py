@@ -1,4 +1,4 @@
-"""The schedule for two products with reductions along rows between them, as attention has its softmax.
+"""The rule for two matmuls with reductions along rows between them, as attention has its softmax.
 
 A few rows at a time go through all three, so their scores never leave the cache.
 """
@@ -12,20 +12,21 @@ from treadle.analysis.structure import sole_store
 from treadle.ir.expr import ONE, static
 from treadle.ir.visit import same
 from treadle.schedules.context import Context, block_loads, size, volume
-from treadle.schedules.cpu.blocking import even_part, register_tiles, tile_registers
-from treadle.schedules.cpu.elementwise import elementwise
+from treadle.schedules.cpu.blocking import register_tiles
 from treadle.schedules.cpu.gemm import multiply_below, stage_a
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
-from treadle.schedules.cpu.rows import gather_rows, row_stages
+from treadle.schedules.cpu.rows import gather_stages, row_stages, vectorize_stages
 from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.steps.gemm import Gemm, gemm_of
+from treadle.schedules.steps.loops import fused
+from treadle.schedules.steps.outline import section, split
 from treadle.schedules.steps.panels import can_pack
+from treadle.schedules.steps.stages import compute_all_at
 from treadle.schedules.steps.tiling import Tile
-from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.schedules.threads import coarse_part, even_part, is_worth_threads, run_on_threads, spreads_well
 from treadle.scheduling.handles import BlockRV, LoopRV
+from treadle.scheduling.notes import Size
 
-_ENOUGH_HEADS = 6
-"""With fewer, threads share out chunks of rows, and the keys and values are packed beforehand."""
 _SCORE_BYTES = 16 << 10
 """A chunk's scores should fit in the first-level cache twice, but a packed panel must meet a few tiles of rows."""
 _LEAST_ROWS = 24
@@ -33,7 +34,7 @@ _LEAST_ROWS = 24
 
 @dataclass(frozen=True)
 class _Side:
-    """One of the two products."""
+    """One of the two matmuls."""
 
     handle: BlockRV
     gemm: Gemm
@@ -42,7 +43,7 @@ class _Side:
 
 
 def _is_plain(ctx: Context, handle: BlockRV) -> bool:
-    """Whether a block is a batch of matrix products whose axes are in the usual order."""
+    """Whether a block is a batch of matmuls whose axes are in the usual order."""
     block = ctx.block(handle)
     gemm, store = gemm_of(block), sole_store(block)
     if gemm is None or store is None or gemm.group or len(gemm.k) != 1 or len(block.axes) < 3:
@@ -52,7 +53,7 @@ def _is_plain(ctx: Context, handle: BlockRV) -> bool:
 
 
 def _chain(ctx: Context, second: BlockRV) -> tuple[BlockRV, BlockRV] | None:
-    """The first product, and the last stage between it and the second."""
+    """The first matmul, and the last stage between it and the second."""
     gemm = gemm_of(ctx.block(second))
     weights = ctx.producer(gemm.a.buffer, second) if gemm and _is_plain(ctx, second) else None
     if weights is None:
@@ -82,51 +83,51 @@ def attention(ctx: Context, handle: BlockRV) -> None:
     second = _side(ctx, handle, first.tile.rows * (1 + is_strided))
     packers = [(side, pack_operand(ctx, side.handle, side.gemm.b, side.tile.named[1])) for side in (first, second)]
     threaded = is_worth_threads(ctx, scorer, cost=2)
-
     *heads, row = _leading_loops(ctx, result, handle)
-    chunks, within = sch.split(row, [None, _chunk_rows(ctx, first.gemm, max(first.tile.rows, second.tile.rows))])
-    sch.reorder(*heads, chunks, within)
-    by_head = bool(heads) and size(*map(ctx.extent, heads)) >= _ENOUGH_HEADS
-    by_head = bool(heads) and ctx.choose("by_head", by_head, (False, True))
-    task = fused(ctx, heads if by_head else [*heads, chunks])
-    home, outer = (chunks, 2) if by_head else (task, 1)
-    for stage in (handle, weights):
-        sch.compute_at(stage, home, preserve_unit_loops=True)
-    marks = gather_rows(ctx, weights, outer)
-    for stage in filter(None, (scores, scorer, queries)):
-        sch.compute_at(stage, home, preserve_unit_loops=True)
-    for side, packer in packers:
-        is_private = by_head and not side.is_constant
-        if is_private:
-            sch.compute_at(packer, task, preserve_unit_loops=True)
-        fill_operand(ctx, packer, side.gemm.b, is_private)
+    chunk, by_head = _plan(ctx, first.gemm, max(first.tile.rows, second.tile.rows), size(*map(ctx.extent, heads)))
 
-    multiply_below(ctx, scorer, first.tile, scores)
-    multiply_below(ctx, handle, second.tile, result)
-    if queries is not None:
-        elementwise(ctx, queries, outer)
-    for mark, loop in marks:
-        mark(loop)
-    if threaded:
-        run_on_threads(ctx, task)
+    with section(sch, "Take a few rows at a time through both matmuls and all between them."):
+        chunks, within = split(sch, row, Size.named("rows_in_chunk", chunk), "chunk", "row")
+        sch.reorder(*heads, chunks, within)
+        task = fused(sch, heads if by_head else [*heads, chunks])
+        home, outer = (chunks, 2) if by_head else (task, 1)
+        compute_all_at(sch, [weights, handle], home)
+        row_loop, stages = gather_stages(ctx, weights, outer)
+        compute_all_at(sch, list(filter(None, (queries, scorer, scores))), home)
+
+    with section(sch, "Pack the keys and the values, and tile the matmuls."):
+        for side, packer in packers:
+            if is_private := by_head and not side.is_constant:
+                sch.compute_at(packer, task, preserve_unit_loops=True)
+            fill_operand(ctx, packer, side.gemm.b, is_private)
+        multiply_below(ctx, scorer, first.tile, scores)
+        multiply_below(ctx, handle, second.tile, result)
+
+    with section(sch, "Run the other stages in vector lanes."):
+        vectorize_stages(ctx, stages, outer + (row_loop is not None))
+        vectorize_stages(ctx, list(filter(None, [queries])), outer)
+        run_on_threads(ctx, task if threaded else None)
 
 
 def _side(ctx: Context, handle: BlockRV, tallest: int) -> _Side:
     gemm = gemm_of(ctx.block(handle))
     assert gemm is not None and gemm.m is not None
     extents = size(gemm.m.extent), size(gemm.n.extent)
-    best, *others = register_tiles(*extents, ctx.lanes(handle), tile_registers(ctx), tallest)
+    best, *others = register_tiles(ctx, *extents, ctx.lanes(handle), tallest)
     return _Side(handle, gemm, ctx.choose("tile", best, others[:3]), ctx.is_constant(gemm.b.buffer))
 
 
-def _chunk_rows(ctx: Context, gemm: Gemm, height: int) -> int:
-    tile_bytes = volume([gemm.n]) * height * dt.itemsize(gemm.b.dtype)
-    most = ctx.choose("chunk", max(_SCORE_BYTES // tile_bytes, _LEAST_ROWS // height), (2, 4, 8, 16))
-    return even_part(-(-size(gemm.m.extent if gemm.m else ONE) // height), most) * height
+def _plan(ctx: Context, gemm: Gemm, height: int, heads: int) -> tuple[int, bool]:
+    """The rows in a chunk, and whether a task is a whole head, which then packs its own keys and values."""
+    tiles = -(-size(gemm.m.extent if gemm.m else ONE) // height)
+    most = max(_SCORE_BYTES // (volume([gemm.n]) * height * dt.itemsize(gemm.b.dtype)), _LEAST_ROWS // height, 1)
+    by_head = heads > 1 and ctx.choose("by_head", spreads_well(ctx, heads) or tiles <= 2 * most, (False, True))
+    usual = even_part(tiles, most) if by_head else coarse_part(ctx, heads, tiles, most)
+    return ctx.choose("chunk", usual, (even_part(tiles, n) for n in (2, 4, 8, 16))) * height, by_head
 
 
 def _leading_loops(ctx: Context, epilogue: BlockRV, handle: BlockRV) -> list[LoopRV]:
-    """The epilogue's loops over the product's matrices and then its rows, whatever their order in the epilogue."""
+    """The epilogue's loops over the matmul's matrices and then its rows, whatever their order in the epilogue."""
     block = ctx.block(epilogue)
     (load,) = (load for load in block_loads(block) if load.buffer in ctx.outputs(handle))
     loop_of = {axis.var: loop for axis, loop in zip(block.axes, ctx.sch.get_loops(epilogue))}

@@ -1,4 +1,4 @@
-"""Which instruction sums several products of narrow numbers at once, for a product's register tile."""
+"""Which instruction sums several products of low-precision numbers at once, for a GEMM's register tile."""
 
 from treadle.analysis.structure import accumulation
 from treadle.ir.expr import Binary, Cast, Load, static
@@ -7,8 +7,9 @@ from treadle.ir.stmt import Block
 from treadle.schedules.context import Context, stride
 from treadle.schedules.cpu.elementwise import elementwise
 from treadle.schedules.steps.gemm import Gemm
+from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.panels import can_pack
-from treadle.schedules.threads import MEMORY_COST, fused, is_worth_threads, run_on_threads
+from treadle.schedules.threads import is_copy_worth_threads, run_on_threads
 from treadle.scheduling.handles import BlockRV
 
 
@@ -22,7 +23,7 @@ def narrow_factors(block: Block) -> tuple[Load, Load] | None:
 
 
 def dot_for(ctx: Context, handle: BlockRV, gemm: Gemm) -> Instruction | None:
-    """The left operand must have the steps of the innermost sum side by side. Packing puts the right one's so."""
+    """A must have the steps of the innermost sum side by side. Packing puts B's so."""
     factors, last = narrow_factors(ctx.block(handle)), gemm.k[-1]
     if factors is None or ctx.target.kind != "cpu" or gemm.a.buffer is gemm.b.buffer:
         return None
@@ -35,14 +36,27 @@ def dot_for(ctx: Context, handle: BlockRV, gemm: Gemm) -> Instruction | None:
     return instruction if is_adjacent and is_whole and can_interleave else None
 
 
+def may_unroll(dot: Instruction | None) -> bool:
+    """With vpmaddwd, LLVM would add up the unrolled steps first, in registers that are not there."""
+    return not (dot and dot.name == "vpmaddwd")
+
+
+def use_dot(ctx: Context, handle: BlockRV, dot: Instruction | None) -> BlockRV:
+    """Puts the instruction in place of the block's innermost loop. Returns the block that then does the sum."""
+    if dot is not None:
+        handle = ctx.sch.blockize(ctx.sch.get_loops(handle)[-1])
+        ctx.sch.tensorize(handle, dot.name)
+    return handle
+
+
 def fill_words(ctx: Context, stage: BlockRV, outer: int) -> None:
-    """Schedules the stage that makes the left operand. If a pixel has only a few channels, the lanes are pixels."""
+    """Schedules the stage that makes A. If a pixel has only a few channels, the lanes are pixels."""
     sch, loops = ctx.sch, ctx.sch.get_loops(stage)[outer:]
     if len(loops) < 2 or static(ctx.extent(loops[-1])) not in (2, 4):
         elementwise(ctx, stage, outer)
         return
     *rows, pixels, channels = loops
-    task = fused(ctx, rows) if rows and not outer and is_worth_threads(ctx, stage, MEMORY_COST) else None
+    task = fused(ctx.sch, rows) if rows and not outer and is_copy_worth_threads(ctx, stage) else None
     sch.vectorize(sch.split(pixels, [None, ctx.lanes(stage)])[1])
     sch.unroll(channels)
     run_on_threads(ctx, task)

@@ -4,26 +4,24 @@ A tile of C stays in registers while a packed panel of B streams past it. The ep
 registers.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-
 from treadle.ir.expr import Expr, Load
+from treadle.ir.instructions import Instruction
 from treadle.ir.visit import substitute
 from treadle.schedules.context import Context, block_loads, size, stride, volume
-from treadle.schedules.cpu.blocking import plan_blocking, plan_unrolling
-from treadle.schedules.cpu.dots import dot_for, fill_words
+from treadle.schedules.cpu.blocking import GemmPlan, plan_gemm, plan_unrolling
+from treadle.schedules.cpu.dots import dot_for, fill_words, may_unroll, use_dot
 from treadle.schedules.cpu.elementwise import elementwise
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
 from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.inlining import is_free
 from treadle.schedules.steps import accumulate_in_registers, flatten_rows, multiply, unroll_tile
 from treadle.schedules.steps.gemm import Gemm, gemm_of, require_gemm
-from treadle.schedules.steps.outline import name_result, section
+from treadle.schedules.steps.loops import fused
+from treadle.schedules.steps.outline import section
 from treadle.schedules.steps.panels import can_pack
-from treadle.schedules.steps.tiling import Blocking, Nest, Order, Tile, tile_gemm
-from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
-from treadle.scheduling.handles import BlockRV
+from treadle.schedules.steps.tiling import Nest, Order, Tile, tile_gemm
+from treadle.schedules.threads import is_worth_threads, run_on_threads
+from treadle.scheduling.handles import BlockRV, LoopRV
 from treadle.scheduling.notes import Size
 
 
@@ -41,39 +39,25 @@ def matmul(ctx: Context, handle: BlockRV) -> None:
     depth = dot.depth if dot else 1
     stage, epilogue = stage_a(ctx, handle, depth), epilogue_of(ctx, handle)
     flatten_rows(sch, handle, epilogue)
-    gemm = require_gemm(sch, handle)
-    # With vpmaddwd, LLVM would add up the unrolled steps first, in registers that are not there.
-    plan = plan_blocking(ctx, gemm, ctx.lanes(handle), may_unroll=not (dot and dot.name == "vpmaddwd"))
-    threaded, constant = is_worth_threads(ctx, handle), ctx.is_constant(gemm.b.buffer)
+    gemm, threaded = require_gemm(sch, handle), is_worth_threads(ctx, handle)
+    plan = plan_gemm(ctx, gemm, ctx.lanes(handle), may_unroll(dot), stage is not None, threaded)
 
     with section(sch, "Tile C, and stream panels of B past each tile."):
-        packer = _pack_b(ctx, handle, gemm, plan, depth)
-        nest = tile_gemm(sch, handle, plan, depth)
+        packers = _pack_b(ctx, handle, gemm, plan.blocking.tile, depth)
+        nest = tile_gemm(sch, handle, plan.blocking, depth)
         sch.reverse_compute_at(epilogue, nest.home)
-        tasks = _share_out(ctx, nest, plan.order, has_stage=stage is not None, is_constant=constant)
-        task = fused(ctx, nest.outer[: tasks.loops])
-        if tasks.loops > 1:
-            name_result(sch, "task")
-        around = [task, *nest.outer[tasks.loops :]]
-        if stage is not None and tasks.stage_a:
-            sch.compute_at(stage, task)
-        if packer is not None and tasks.pack_b:
-            sch.compute_at(packer, task, preserve_unit_loops=True)
-        if stage is not None:
-            (fill_words if dot else elementwise)(ctx, stage, int(tasks.stage_a))
-        if packer is not None:
-            fill_operand(ctx, packer, gemm.b, tasks.pack_b, depth)
+        task = _task_loops(nest, plan)
+        _fill_a(ctx, stage, task if plan.stages_a else [], dot)
+        _fill_b(ctx, packers, task if plan.packs_b else [], depth)
 
     with section(sch, "Keep the tile in registers until its sums are complete."):
         accumulate_in_registers(sch, handle, (nest.blocks + nest.summed)[0], nest.tile)
-        unroll_tile(sch, epilogue, 1 if nest.blocks else len(sch.get_loops(epilogue)) - len(around + nest.sweep))
-        if dot:
-            handle = sch.blockize(sch.get_loops(handle)[-1])
-            sch.tensorize(handle, dot.name)
-        run_on_threads(ctx, task if threaded else None)
-        if packer is not None and constant and plan.prefetch:
-            index = ctx.read_index(handle, ctx.outputs(packer)[0])
-            sch.prefetch(handle, index, (around + nest.blocks)[-1], at=nest.summed[-1], offset=tasks.on_one_panel)
+        unroll_tile(sch, epilogue, 1 if nest.blocks else len(sch.get_loops(epilogue)) - len(nest.outer + nest.sweep))
+        handle = use_dot(ctx, handle, dot)
+
+    with section(sch, "Fetch ahead, and share the tasks among threads."):
+        shared = _fuse_and_prefetch(ctx, handle, nest, task, list(packers) if plan.prefetch else [])
+        run_on_threads(ctx, shared if threaded else None)
 
 
 def multiply_below(ctx: Context, handle: BlockRV, tile: Tile, epilogue: BlockRV | None = None) -> None:
@@ -83,32 +67,48 @@ def multiply_below(ctx: Context, handle: BlockRV, tile: Tile, epilogue: BlockRV 
     multiply(ctx.sch, handle, *tile.named, unroll=unroll, epilogue=epilogue, pack_b=pack_b)
 
 
-@dataclass(frozen=True)
-class _Tasks:
-    """A task is an iteration of the first few `loops`. It stages what only it reads, and so finds that in its cache."""
-
-    loops: int
-    stage_a: bool
-    pack_b: bool
-    on_one_panel: int
-    """How many in a row use the same panel."""
+def _task_loops(nest: Nest, plan: GemmPlan) -> list[LoopRV]:
+    if plan.blocking.order is Order.BATCH:
+        return nest.matrix
+    return nest.block if plan.stages_a else nest.outer
 
 
-def _share_out(ctx: Context, nest: Nest, order: Order, has_stage: bool, is_constant: bool) -> _Tasks:
-    m_blocks = size(*map(ctx.extent, nest.rows))
-    if order is Order.BATCH:
-        return _Tasks(len(nest.batch), has_stage, not is_constant, 1)
-    if order is Order.ROWS:
-        return _Tasks(len(nest.batch + nest.rows if has_stage else nest.outer), has_stage, False, 1)
-    return _Tasks(len(nest.outer), False, not is_constant and m_blocks == 1, 1 if nest.blocks else m_blocks)
+def _fuse_and_prefetch(ctx: Context, handle: BlockRV, nest: Nest, task: list[LoopRV], packers: list[BlockRV]) -> LoopRV:
+    """The tasks that share a panel each fetch a part of the next. If some may be empty, each fetches all of it."""
+    pieces = nest.outer[len(nest.panel) :]
+    ahead, offset = nest.panel[-1] if pieces else (nest.panel + nest.blocks)[-1], 1
+    if packers and ahead in task and any(ctx.extent(loop).vars for loop in nest.outer + nest.sweep):
+        offset = size(*map(ctx.extent, task[task.index(ahead) + 1 :]))
+        task = [ahead := fused(ctx.sch, task)]
+    for packer in packers[:1]:
+        index = ctx.read_index(handle, ctx.outputs(packer)[0])
+        ctx.sch.prefetch(handle, index, ahead, at=nest.summed[-1], offset=offset)
+    return fused(ctx.sch, task)
 
 
-def _pack_b(ctx: Context, handle: BlockRV, gemm: Gemm, plan: Blocking, depth: int) -> BlockRV | None:
+def _pack_b(ctx: Context, handle: BlockRV, gemm: Gemm, tile: Tile, depth: int) -> dict[BlockRV, Load]:
     """A copy costs a pass over the operand, so one made in every call must be read often, or be needed."""
-    is_needed = depth > 1 or stride(gemm.b, gemm.n.var) != 1
-    if (is_needed or gemm.rows > plan.tile.rows or ctx.is_constant(gemm.b.buffer)) and can_pack(gemm.b, gemm.n.var):
-        return pack_operand(ctx, handle, gemm.b, plan.tile.named[1], group=gemm.group, depth=depth)
-    return None
+    packers = {}
+    for load in gemm.b_reads:
+        is_needed = depth > 1 or stride(load, gemm.n.var) != 1
+        if (is_needed or gemm.rows > tile.rows or ctx.is_constant(load.buffer)) and can_pack(load, gemm.n.var):
+            packers[pack_operand(ctx, handle, load, tile.named[1], group=gemm.group, depth=depth)] = load
+    return packers
+
+
+def _fill_a(ctx: Context, stage: BlockRV | None, task: list[LoopRV], dot: Instruction | None) -> None:
+    """Inside the loops `task`, or with none, beforehand."""
+    if stage is not None:
+        if task:
+            ctx.sch.compute_at(stage, task[-1])
+        (fill_words if dot else elementwise)(ctx, stage, len(task))
+
+
+def _fill_b(ctx: Context, packers: dict[BlockRV, Load], task: list[LoopRV], depth: int) -> None:
+    for packer, load in packers.items():
+        if is_in_task := bool(task) and not ctx.is_constant(load.buffer):
+            ctx.sch.compute_at(packer, task[-1], preserve_unit_loops=True)
+        fill_operand(ctx, packer, load, is_in_task, depth)
 
 
 def stage_a(ctx: Context, handle: BlockRV, depth: int = 1) -> BlockRV | None:

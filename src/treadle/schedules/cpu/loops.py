@@ -6,11 +6,10 @@ from treadle.ir.expr import Load, static
 from treadle.ir.stmt import AxisKind, Block, Body, For, Store, While
 from treadle.ir.visit import bodies, expressions_in, walk
 from treadle.schedules.context import Context, size, stride
-from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.schedules.steps import run_rows_in_lanes
+from treadle.schedules.steps.loops import fused
+from treadle.schedules.threads import is_worth_threads, run_on_threads
 from treadle.scheduling.handles import BlockRV
-
-_STEP_COST = 32
-"""A scalar statement takes about as long as this many multiply-adds in a register tile."""
 
 
 def has_rows_of_loops(ctx: Context, handle: BlockRV) -> bool:
@@ -22,13 +21,13 @@ def has_rows_of_loops(ctx: Context, handle: BlockRV) -> bool:
 def rows_of_loops(ctx: Context, handle: BlockRV) -> None:
     """Shares the rows among threads. Rows that lie side by side in memory also run in vector lanes."""
     sch, block, lanes = ctx.sch, ctx.block(handle), ctx.lanes(handle)
-    threaded = is_worth_threads(ctx, handle, _STEP_COST * _steps(block.body))
-    loops, lane = list(sch.get_loops(handle)), None
+    threaded = is_worth_threads(ctx, handle, ctx.target.costs.scalar_work * _steps(block.body))
     if size(block.axes[-1].extent) >= 4 and _is_side_by_side(block):
-        loops[-1], lane = sch.split(loops[-1], [None, min(2 * lanes, static(block.axes[-1].extent) or 2 * lanes)])
-    task = fused(ctx, loops) if threaded else None
-    if lane is not None:
-        sch.vectorize(lane)
+        task = run_rows_in_lanes(
+            sch, handle, min(2 * lanes, static(block.axes[-1].extent) or 2 * lanes), tasks=threaded
+        )
+    else:
+        task = fused(sch, sch.get_loops(handle)) if threaded else None
     run_on_threads(ctx, task)
 
 

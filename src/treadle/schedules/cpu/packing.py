@@ -5,7 +5,7 @@ from typing import Any
 from treadle.ir.expr import Load
 from treadle.schedules.context import Context
 from treadle.schedules.steps import fill_panels, pack
-from treadle.schedules.threads import MEMORY_COST, is_worth_threads
+from treadle.schedules.threads import is_copy_worth_threads
 from treadle.scheduling.handles import BlockRV
 
 
@@ -19,5 +19,5 @@ def pack_operand(ctx: Context, handle: BlockRV, load: Load, width: int, **option
 
 def fill_operand(ctx: Context, packer: BlockRV, load: Load, is_in_task: bool = False, depth: int = 1) -> None:
     lanes = None if ctx.is_constant(load.buffer) else ctx.lanes(packer)
-    parallel = not is_in_task and is_worth_threads(ctx, packer, MEMORY_COST)
+    parallel = not is_in_task and is_copy_worth_threads(ctx, packer)
     fill_panels(ctx.sch, packer, depth=depth, lanes=lanes, parallel=parallel)

@@ -3,20 +3,17 @@
 Every stage of one row runs before the next row starts, so that the row is read from memory once.
 """
 
-from collections.abc import Callable
-from functools import partial
-
 from treadle.analysis.structure import accumulation
-from treadle.ir.expr import ONE, static
+from treadle.ir.expr import ONE
 from treadle.ir.stmt import AxisKind, Block
 from treadle.schedules.context import Context, block_loads, is_injective, size, volume
 from treadle.schedules.cpu.elementwise import elementwise
-from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.schedules.steps import gather_rows, reduce_in_lanes
+from treadle.schedules.steps.loops import by_kind
+from treadle.schedules.threads import is_worth_threads, run_on_threads
 from treadle.scheduling.handles import BlockRV, LoopRV
 
 _MOST_ACCUMULATORS = 4
-
-Mark = tuple[Callable[[LoopRV], None], LoopRV]
 
 
 def row_stages(ctx: Context, last: BlockRV) -> list[BlockRV]:
@@ -34,30 +31,34 @@ def shares_rows(ctx: Context, handle: BlockRV) -> bool:
 
 
 def rows(ctx: Context, last: BlockRV) -> None:
-    for mark, loop in gather_rows(ctx, last):
-        mark(loop)
+    threaded = any(is_worth_threads(ctx, stage, cost=16) for stage in row_stages(ctx, last))
+    row, stages = gather_stages(ctx, last)
+    vectorize_stages(ctx, stages, outer=int(row is not None))
+    run_on_threads(ctx, row if threaded else None)
 
 
-def gather_rows(ctx: Context, last: BlockRV, outer: int = 0) -> list[Mark]:
-    """All of the schedule but for some marks on loops, which it returns. `outer` loops belong to another block."""
-    sch, stages = ctx.sch, row_stages(ctx, last)
+def gather_stages(ctx: Context, last: BlockRV, outer: int = 0) -> tuple[LoopRV | None, list[BlockRV]]:
+    """The loop over rows, if there are several, and the stages in it. `outer` loops belong to another block."""
+    stages = row_stages(ctx, last)
     rank = _row_rank(ctx, stages)
-    if rank and ctx.block(last).init:  # a row's partial results then stay inside the loop over rows
-        stages.append(last := sch.cache_write(last, 0, "local"))
+    if not rank:
+        return None, [last]
+    if ctx.block(last).init:  # a row's partial results then stay inside the loop over rows
+        stages.append(last := ctx.sch.cache_write(last, 0, "local"))
     for stage in reversed(stages[:-1]):  # what rows share is computed once, beforehand
-        if not rank or not is_row_wise(ctx, stage, stages, rank):
+        if not is_row_wise(ctx, stage, stages, rank):
             stages.remove(stage)
-    threaded = not outer and any(is_worth_threads(ctx, stage, cost=16) for stage in stages)
-    row = fused(ctx, sch.get_loops(last)[outer : outer + rank]) if rank else None
-    for stage in reversed(stages[:-1]):
+    for stage in stages:
         ctx.take(stage)
-        assert row is not None
-        sch.compute_at(stage, row)
+    return gather_rows(ctx.sch, last, stages[:-1], rank, outer=outer), stages
+
+
+def vectorize_stages(ctx: Context, stages: list[BlockRV], outer: int) -> None:
     formulas = [stage for stage in stages if is_injective(ctx.block(stage))]
-    marks = [mark for stage in stages if ctx.block(stage).init for mark in _reduce_in_lanes(ctx, stage)]
+    for stage in [stage for stage in stages if ctx.block(stage).init]:
+        _reduce(ctx, stage)
     for stage in formulas:
-        elementwise(ctx, stage, outer + (row is not None))
-    return [*marks, (partial(run_on_threads, ctx), row)] if threaded and row else marks
+        elementwise(ctx, stage, outer)
 
 
 def _row_rank(ctx: Context, stages: list[BlockRV]) -> int:
@@ -96,23 +97,15 @@ def is_row_wise(ctx: Context, stage: BlockRV, stages: list[BlockRV], rank: int) 
     return True
 
 
-def _reduce_in_lanes(ctx: Context, handle: BlockRV) -> list[Mark]:
-    """Gives each lane of a few vectors its own partial result. Returns loops to mark once nothing moves any more."""
-    sch, block, lanes = ctx.sch, ctx.block(handle), ctx.lanes(handle)
-    summed = {var for axis in block.axes_of(AxisKind.REDUCE) for var in axis.value.vars}
-    inner = [loop for loop in sch.get_loops(handle) if loop.var in summed]
-    if not inner:
-        return []
-    length = size(ctx.extent(inner[-1]))
-    if length < 2 * lanes or not accumulation(block):
-        sch.decompose_reduction(handle, inner[0])
-        return []
-    known = static(ctx.extent(inner[-1])) is not None
-    vectors = next((n for n in (_MOST_ACCUMULATORS, 2) if length >= 4 * lanes * n), 1) if known else 2
-    vectors = ctx.choose("accumulators", vectors, (n for n in (1, 2, 4) if length >= 2 * lanes * n))
-    _, lane = sch.split(inner[-1], [None, vectors * lanes])
-    lanewise = sch.rfactor(lane, factor_axis=-1)
-    *around, partial_lane = sch.get_loops(lanewise)
-    cleared = sch.decompose_reduction(lanewise, around[-len(inner)])
-    sch.decompose_reduction(handle, lane)
-    return [(sch.vectorize, sch.get_loops(cleared)[-1]), (sch.vectorize, partial_lane), (sch.unroll, lane)]
+def _reduce(ctx: Context, handle: BlockRV) -> None:
+    """In the lanes of a few vectors, if the row is long enough."""
+    lanes, (_, summed) = ctx.lanes(handle), by_kind(ctx.sch, handle)
+    if not summed:
+        return
+    extent = ctx.extent(summed[-1])
+    if size(extent) < 2 * lanes or not accumulation(ctx.block(handle)):
+        ctx.sch.decompose_reduction(handle, summed[0])
+        return
+    vectors = next((n for n in (_MOST_ACCUMULATORS, 2) if size(extent) >= 4 * lanes * n), 1)
+    options = (n for n in (1, 2, 4) if size(extent) >= 2 * lanes * n)
+    reduce_in_lanes(ctx.sch, handle, lanes * ctx.choose("accumulators", 2 if extent.vars else vectors, options))

@@ -9,14 +9,14 @@ from treadle.arith.analyzer import Analyzer
 from treadle.ir.expr import Load, static
 from treadle.ir.stmt import Axis, AxisKind, Block
 from treadle.schedules.context import Context, block_loads, moving_axes, size, stride, volume
-from treadle.schedules.cpu.blocking import even_part
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
 from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.inlining import inline_rearrangement
 from treadle.schedules.steps import unroll_tile
+from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.outline import split
 from treadle.schedules.steps.panels import can_pack
-from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.schedules.threads import even_part, is_worth_threads, run_on_threads, spreads_well
 from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.notes import Size
 
@@ -61,11 +61,11 @@ def window(ctx: Context, handle: BlockRV) -> None:
     if along is not None:
         stretch, pixel = split(sch, loop_of[along], Size.named("pixels", pixels), "stretch", "pixel")
         tiles, tile = [stretch, vectors], [pixel, *tile] if short else [loop_of[tap], pixel, lane]
-    if along is None or size(*map(ctx.extent, outer)) == 1:
+    while tiles and (not outer or (threaded and not spreads_well(ctx, size(*map(ctx.extent, outer))))):
         outer.append(tiles.pop(0))
     sch.reorder(*outer, *tiles, *summed, *tile)
     sch.reverse_compute_at(epilogue, (outer + tiles)[-1])
-    task = fused(ctx, outer)
+    task = fused(sch, outer)
     init = sch.decompose_reduction(handle, (summed + tile)[0])
 
     if packer is not None and weights is not None:

@@ -11,13 +11,12 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import Buffer, Load, static
 from treadle.ir.stmt import Axis, AxisKind, Block, LoopKind
 from treadle.schedules.context import Context, block_loads, moving_axes, size, stride, volume
-from treadle.schedules.cpu.blocking import even_part
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
-from treadle.schedules.derived.loops import spatial_and_summed
 from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.steps import unroll_tile
+from treadle.schedules.steps.loops import by_kind, fused
 from treadle.schedules.steps.panels import can_pack
-from treadle.schedules.threads import fused, is_worth_threads, run_on_threads
+from treadle.schedules.threads import even_part, is_worth_threads, run_on_threads
 from treadle.scheduling.handles import BlockRV, LoopRV
 
 _MOST_UNROLLED_STEPS = 9
@@ -59,7 +58,7 @@ def _tile(ctx: Context, handle: BlockRV) -> None:
     sch.reorder(*others, *chunks, *tiles, *steps, *unrolled, *tile)
     if epilogue is not None:
         sch.reverse_compute_at(epilogue, tiles[-1])
-    task = fused(ctx, others + chunks)
+    task = fused(ctx.sch, others + chunks)
     for stage in stages:
         sch.compute_at(stage, task)
         ctx.take(stage)
@@ -172,7 +171,7 @@ def _align_rows(ctx: Context, stage: BlockRV) -> None:
 
 def _run_in_lanes(ctx: Context, handle: BlockRV, outer: int) -> None:
     """Puts a stage's last axis in vector lanes, inside any sum. Neighbouring rows may go together, to share loads."""
-    sch, (spatial, summed) = ctx.sch, spatial_and_summed(ctx, handle, outer)
+    sch, (spatial, summed) = ctx.sch, by_kind(ctx.sch, handle, ctx.sch.get_loops(handle)[outer:])
     if not spatial:
         return
     width = ctx.lanes(handle) * ctx.choose("stage_vectors", 2, (1, 4))
@@ -192,18 +191,18 @@ def _run_in_lanes(ctx: Context, handle: BlockRV, outer: int) -> None:
 
 def _split_sum(ctx: Context, handle: BlockRV) -> None:
     """Gives each lane a partial result, and each thread too if there are few results to share out."""
-    sch, (spatial, summed), lanes = ctx.sch, spatial_and_summed(ctx, handle), ctx.lanes(handle)
+    sch, (spatial, summed), lanes = ctx.sch, by_kind(ctx.sch, handle), ctx.lanes(handle)
     threaded, length = is_worth_threads(ctx, handle, cost=4), size(ctx.extent(summed[-1]))
     vectors = ctx.choose("accumulators", min(4, length // lanes), (n for n in (1, 2, 4, 8) if n * lanes <= length))
     is_shared = threaded and size(*map(ctx.extent, spatial)) < 16
     partial = sch.rfactor(sch.split(summed[-1], [None, vectors * lanes])[1], factor_axis=-1)
     if is_shared:
-        longest = max(spatial_and_summed(ctx, partial)[1], key=lambda loop: size(ctx.extent(loop)))
+        longest = max(by_kind(ctx.sch, partial)[1], key=lambda loop: size(ctx.extent(loop)))
         part = even_part(size(ctx.extent(longest)), -(-size(ctx.extent(longest)) // ctx.choose("parts", 16, (4, 64))))
         partial = sch.rfactor(sch.split(longest, [None, part])[0], factor_axis=0)
-    (*around, lane), steps = spatial_and_summed(ctx, partial)
+    (*around, lane), steps = by_kind(ctx.sch, partial)
     sch.reorder(*around, *steps, lane)
-    task = fused(ctx, around) if around else None
+    task = fused(ctx.sch, around) if around else None
     unroll_tile(sch, sch.decompose_reduction(partial, steps[0]), 1)
     sch.vectorize(lane)
     if threaded:

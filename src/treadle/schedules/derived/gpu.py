@@ -11,9 +11,8 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import Buffer, static
 from treadle.ir.stmt import Axis, AxisKind
 from treadle.schedules.context import Context, block_loads, size, volume
-from treadle.schedules.derived.loops import spatial_and_summed
 from treadle.schedules.epilogues import epilogue_of
-from treadle.schedules.threads import fused
+from treadle.schedules.steps.loops import by_kind, fused
 from treadle.scheduling.handles import BlockRV, LoopRV
 from treadle.target.gpu import GPUTarget
 
@@ -78,7 +77,7 @@ def _tile(ctx: Context, handle: BlockRV, axes: list[Axis]) -> None:
         options = [n for n in (2, 4, 8, 16, 32) if n < 2 * size(summed[-1].extent)] or [1]
         steps[-1], *within = sch.split(steps[-1], [None, ctx.choose("step", options[:3][-1], options)])
     sch.reorder(*others, *groups, *threads, *steps, *within, *tile)
-    sch.bind(fused(ctx, others + groups), "blockIdx.x")
+    sch.bind(fused(ctx.sch, others + groups), "blockIdx.x")
     names = _THREAD_AXES[-len(threads) :]
     for loop, name in zip(threads, names):
         sch.bind(loop, name)
@@ -120,17 +119,17 @@ def _stage(ctx: Context, handle: BlockRV, buffer: Buffer, at: LoopRV, threads: d
     sch = ctx.sch
     copy = sch.cache_read(handle, ctx.read_index(handle, buffer), "shared", [handle])
     sch.compute_at(copy, at, preserve_unit_loops=True)
-    _, *bound = sch.split(fused(ctx, sch.get_loops(copy)[-len(buffer.shape) :]), [None, *threads.values()])
+    _, *bound = sch.split(fused(ctx.sch, sch.get_loops(copy)[-len(buffer.shape) :]), [None, *threads.values()])
     for loop, name in zip(bound, threads):
         sch.bind(loop, name)
 
 
 def _split_sum(ctx: Context, handle: BlockRV) -> None:
     """A group of threads for each result."""
-    sch, (spatial, summed) = ctx.sch, spatial_and_summed(ctx, handle)
+    sch, (spatial, summed) = ctx.sch, by_kind(ctx.sch, handle)
     sch.reorder(*spatial, *summed)
-    whole = fused(ctx, summed)
+    whole = fused(ctx.sch, summed)
     _, threads = sch.split(whole, [None, _thread_count(ctx, "sum_threads", size(ctx.extent(whole)), 128)])
     if spatial:
-        sch.bind(fused(ctx, spatial), "blockIdx.x")
+        sch.bind(fused(ctx.sch, spatial), "blockIdx.x")
     sch.bind(threads, "threadIdx.x")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from treadle.analysis.structure import contraction, loads_in
+from treadle.analysis.structure import loads_in
 from treadle.errors import ScheduleError
 from treadle.ir.stmt import AxisKind, PrimFunc
 from treadle.ir.visit import blocks_in
@@ -13,6 +13,7 @@ from treadle.schedules.default import open_context
 from treadle.schedules.derived import cpu, gpu
 from treadle.schedules.inlining import inline_cheap_stages
 from treadle.schedules.rules import Rule, apply_rule
+from treadle.schedules.steps.gemm import described
 from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.schedule import BaseSchedule
 from treadle.target import Target
@@ -22,10 +23,10 @@ _MOST_INLINED_LOADS = 100
 
 
 def is_plain_gemm(func: PrimFunc) -> bool:
-    """Whether the largest block is a plain product, which the library's schedules were written for."""
+    """Whether the largest block is a GEMM of two plain reads, which the library's rules were written for."""
     largest = max(blocks_in(func.body), key=lambda block: volume(block.axes), default=None)
-    product = contraction(largest) if largest and largest.init else None
-    return product is not None and len(loads_in(product.left)) == len(loads_in(product.right)) == 1
+    gemm = described(largest) if largest and largest.init else None
+    return gemm is not None and all(len(loads_in(operand)) == 1 for operand in gemm.formulas)
 
 
 def derive_schedule(sch: BaseSchedule, target: Target, constants: Sequence[int], choose: Callable[..., Any]) -> None:

@@ -4,9 +4,9 @@ from treadle import dtype as dt
 from treadle.ir.expr import Load, static
 from treadle.ir.stmt import AxisKind
 from treadle.schedules.context import Context, block_loads, is_injective, moving_axes, size, volume
-from treadle.schedules.gpu.coalescing import first_step, main_load
-from treadle.schedules.gpu.hardware import BUSY_THREADS, gpu_of, threads_for, threads_to_spread, vector_lanes
-from treadle.schedules.gpu.steps import bind_blocks, bind_threads, cooperative_load
+from treadle.schedules.gpu.hardware import gpu_of, threads_for, threads_to_spread
+from treadle.schedules.steps.coalescing import first_step, main_load, vector_lanes
+from treadle.schedules.steps.gpu import bind_blocks, bind_threads, cooperative_load
 from treadle.scheduling.handles import BlockRV
 
 _SIDE = 32
@@ -18,7 +18,9 @@ def elementwise(ctx: Context, handle: BlockRV) -> None:
     sch, block = ctx.sch, ctx.block(handle)
     moving, count = moving_axes(block, AxisKind.SPATIAL), volume(block.axes)
     lanes = min(vector_lanes(buffer.dtype) for buffer in ctx.outputs(handle))
-    while lanes > 1 and (not moving or (static(moving[-1].extent) or 1) % lanes or count < lanes * BUSY_THREADS // 4):
+    while lanes > 1 and (
+        not moving or (static(moving[-1].extent) or 1) % lanes or count < lanes * gpu_of(ctx).costs.busy_threads // 4
+    ):
         lanes //= 2
     if ctx.choose("lanes", lanes, [1]) == 1:
         bind_threads(sch, handle, threads_to_spread(ctx, count))

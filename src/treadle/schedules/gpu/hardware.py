@@ -1,14 +1,8 @@
-"""What the schedules take a GPU to be like, where only speed depends on it. The figures are an A100's."""
+"""How many threads the GPU rules give a block."""
 
-from treadle import dtype as dt
 from treadle.schedules.context import Context
+from treadle.schedules.steps.gpu import USUAL_THREADS
 from treadle.target.gpu import GPUTarget
-
-MULTIPROCESSORS = 108
-BUSY_THREADS = MULTIPROCESSORS * 512
-"""About as many as it takes to hide the latency of memory."""
-USUAL_THREADS = 256
-_VECTOR_BYTES = 16
 
 
 def gpu_of(ctx: Context) -> GPUTarget:
@@ -16,14 +10,9 @@ def gpu_of(ctx: Context) -> GPUTarget:
     return ctx.target
 
 
-def vector_lanes(dtype: str) -> int:
-    """How many elements one thread loads at once."""
-    return min(_VECTOR_BYTES // dt.itemsize(dtype), 8)
-
-
-def symbolic_length(sums: int) -> int:
+def symbolic_length(ctx: Context, sums: int) -> int:
     """What to expect of a sum of unknown length. If there are few, spare threads cost little and missing ones much."""
-    return 512 if sums >= MULTIPROCESSORS else 4096
+    return 512 if sums >= gpu_of(ctx).costs.multiprocessors else 4096
 
 
 def threads_for(ctx: Context, count: int, most: int = USUAL_THREADS) -> int:
@@ -36,5 +25,5 @@ def threads_for(ctx: Context, count: int, most: int = USUAL_THREADS) -> int:
 
 def threads_to_spread(ctx: Context, count: int) -> int:
     """For independent pieces of work. Few pieces go in small blocks, so that they reach more multiprocessors."""
-    usual = threads_for(ctx, max(count // MULTIPROCESSORS, min(count, 64)))
+    usual = threads_for(ctx, max(count // gpu_of(ctx).costs.multiprocessors, min(count, 64)))
     return ctx.choose("threads", usual, (threads_for(ctx, min(count, n), n) for n in (32, 64, 128, 256, 512)))

@@ -5,19 +5,18 @@ from treadle.ir.expr import static
 from treadle.ir.stmt import Axis, AxisKind
 from treadle.schedules.context import Context, block_loads, moving_axes, size, volume
 from treadle.schedules.epilogues import epilogue_of
-from treadle.schedules.gpu.coalescing import first_step, has_whole_vectors, main_load, sums_along_memory
 from treadle.schedules.gpu.elementwise import elementwise
 from treadle.schedules.gpu.hardware import (
-    BUSY_THREADS,
-    MULTIPROCESSORS,
+    gpu_of,
     symbolic_length,
     threads_for,
     threads_to_spread,
 )
-from treadle.schedules.gpu.steps import bind_threads, spatial_and_summed, sum_across_threads
 from treadle.schedules.inlining import inline_rearrangement
 from treadle.schedules.steps import unroll_tile
-from treadle.schedules.threads import fused
+from treadle.schedules.steps.coalescing import first_step, has_whole_vectors, main_load, sums_along_memory
+from treadle.schedules.steps.gpu import bind_threads, spatial_and_summed, sum_across_threads
+from treadle.schedules.steps.loops import fused
 from treadle.scheduling.handles import BlockRV
 
 _UNROLLED_TERMS = 32
@@ -37,8 +36,8 @@ def reduction(ctx: Context, handle: BlockRV) -> None:
     block = ctx.block(handle)
     results, terms = (volume(block.axes_of(kind)) for kind in (AxisKind.SPATIAL, AxisKind.REDUCE))
     blocks = results if sums_along_memory(block) else -(-results // _SECTOR)
-    if accumulation(block) and 0 < blocks < MULTIPROCESSORS and terms >= 2 * _TERMS_FOR_A_BLOCK:
-        parts = min(4 * MULTIPROCESSORS // blocks, terms // _TERMS_FOR_A_BLOCK * 2)
+    if accumulation(block) and 0 < blocks < gpu_of(ctx).costs.multiprocessors and terms >= 2 * _TERMS_FOR_A_BLOCK:
+        parts = min(4 * gpu_of(ctx).costs.multiprocessors // blocks, terms // _TERMS_FOR_A_BLOCK * 2)
         partial = _split_sum(ctx, handle, 1 << (terms // parts - 1).bit_length())
         finish_sum(ctx, partial, epilogue_of(ctx, partial))
     finish_sum(ctx, handle, epilogue_of(ctx, handle))
@@ -50,8 +49,8 @@ def finish_sum(ctx: Context, handle: BlockRV, epilogue: BlockRV) -> None:
     results, terms = (volume(block.axes_of(kind)) for kind in (AxisKind.SPATIAL, AxisKind.REDUCE))
     is_along = sums_along_memory(block)
     if any(axis.extent.vars for axis in block.axes_of(AxisKind.REDUCE)):
-        terms = max(terms, symbolic_length(results))
-    is_shared = terms >= 64 and (is_along or results < BUSY_THREADS // 2)
+        terms = max(terms, symbolic_length(ctx, results))
+    is_shared = terms >= 64 and (is_along or results < gpu_of(ctx).costs.busy_threads // 2)
     ctx.sch.set_scope(handle, 0, "local")
     if accumulation(block) and ctx.choose("share_sum", is_shared, [False, True] if terms >= 16 else []):
         _share_each_sum(ctx, handle, epilogue, 1 if is_along else _columns(ctx, results), terms)
@@ -62,14 +61,14 @@ def finish_sum(ctx: Context, handle: BlockRV, epilogue: BlockRV) -> None:
 def _split_sum(ctx: Context, handle: BlockRV, chunk: int) -> BlockRV:
     """Returns the block that sums each chunk of the terms, in a launch of its own."""
     sch, (spatial, summed) = ctx.sch, spatial_and_summed(ctx.sch, handle)
-    parts, within = sch.split(fused(ctx, summed), [None, chunk])
+    parts, within = sch.split(fused(ctx.sch, summed), [None, chunk])
     sch.reorder(parts, *spatial, within)
     return sch.rfactor(parts, 0)
 
 
 def _columns(ctx: Context, results: int) -> int:
     """How many neighbouring results a block takes."""
-    return min(32 if results >= 32 * MULTIPROCESSORS else _SECTOR, threads_for(ctx, 32))
+    return min(32 if results >= 32 * gpu_of(ctx).costs.multiprocessors else _SECTOR, threads_for(ctx, 32))
 
 
 def _share_each_sum(ctx: Context, handle: BlockRV, epilogue: BlockRV, columns: int, terms: int) -> None:
@@ -117,7 +116,7 @@ def _thread_tile(ctx: Context, handle: BlockRV) -> dict[Axis, int]:
     if load is None or not moving:
         return {}
     slid = {var for index in load.indices if index.vars & taps for var in index.vars}
-    spare = volume(moving) // (BUSY_THREADS // 2)
+    spare = volume(moving) // (gpu_of(ctx).costs.busy_threads // 2)
     is_channel = moving[-1].var not in slid and (static(moving[-1].extent) or 1) % 4 == 0
     lanes = 4 if is_channel and spare >= 4 and has_whole_vectors(load, moving[-1].var, 4) else 1
     along = next((axis for axis in reversed(moving[:-1]) if axis.var in slid and static(axis.extent)), None)

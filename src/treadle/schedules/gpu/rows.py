@@ -16,11 +16,11 @@ from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import same
 from treadle.schedules.context import Context, is_injective, volume
 from treadle.schedules.cpu.rows import is_row_wise, row_stages
-from treadle.schedules.gpu.coalescing import sums_along_memory
-from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of, symbolic_length, threads_for, threads_to_spread
-from treadle.schedules.gpu.steps import bind_blocks, bind_threads, spatial_and_summed, sum_across_threads
+from treadle.schedules.gpu.hardware import gpu_of, symbolic_length, threads_for, threads_to_spread
 from treadle.schedules.kinds import kind_of
-from treadle.schedules.threads import fused
+from treadle.schedules.steps.coalescing import sums_along_memory
+from treadle.schedules.steps.gpu import bind_blocks, bind_threads, spatial_and_summed, sum_across_threads
+from treadle.schedules.steps.loops import fused
 from treadle.scheduling.handles import BlockRV
 
 _SHORT_ROW = 16
@@ -55,8 +55,8 @@ def rows(ctx: Context, last: BlockRV) -> None:
             sch.compute_at(stage, leading[-1])
         bind_threads(sch, leading, threads_to_spread(ctx, group.rows))
         return
-    length = group.length if is_known else max(group.length, symbolic_length(group.rows))
-    usual = threads_for(ctx, length // 4, 256 if group.rows >= MULTIPROCESSORS else 1024)
+    length = group.length if is_known else max(group.length, symbolic_length(ctx, group.rows))
+    usual = threads_for(ctx, length // 4, 256 if group.rows >= gpu_of(ctx).costs.multiprocessors else 1024)
     threads = ctx.choose("threads", usual, (threads_for(ctx, n, n) for n in (32, 64, 128, 256, 512)))
     stages = _keep_in_shared_memory(ctx, group, threads)
     for stage in reversed(stages):
@@ -67,7 +67,7 @@ def rows(ctx: Context, last: BlockRV) -> None:
         if summed:
             sum_across_threads(sch, stage, threads)
         elif spatial and is_injective(ctx.block(stage)):
-            sch.bind(sch.split(fused(ctx, spatial), [None, threads])[1], "threadIdx.x")
+            sch.bind(sch.split(fused(ctx.sch, spatial), [None, threads])[1], "threadIdx.x")
 
 
 def _keep_in_shared_memory(ctx: Context, group: _Group, threads: int) -> list[BlockRV]:
@@ -105,7 +105,7 @@ def _group(ctx: Context, last: BlockRV) -> _Group | None:
             stages.insert(0, stage)
     count, length = volume(block.axes[:rank]), max(volume(ctx.block(stage).axes[rank:]) for stage in stages)
     is_lopsided = length > 64 * volume(block.axes[rank:]) and length > 1024
-    if anchor not in stages or is_lopsided or (length > _LONG_ROW and count < MULTIPROCESSORS // 2):
+    if anchor not in stages or is_lopsided or (length > _LONG_ROW and count < gpu_of(ctx).costs.multiprocessors // 2):
         return None
     return _Group(stages, rank, count, length)
 

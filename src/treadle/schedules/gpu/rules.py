@@ -9,14 +9,14 @@ from treadle.ir.visit import blocks_in, walk
 from treadle.schedules.context import Context, is_injective, size
 from treadle.schedules.cpu.elementwise import is_elementwise
 from treadle.schedules.gpu.elementwise import elementwise, is_transposition, transposition
+from treadle.schedules.gpu.gemm import is_matmul, matmul
 from treadle.schedules.gpu.hardware import threads_to_spread
-from treadle.schedules.gpu.matmul import is_matmul, matmul
 from treadle.schedules.gpu.reductions import is_reduction, reduction
 from treadle.schedules.gpu.rows import rows, shares_rows
 from treadle.schedules.gpu.staging import with_producers
-from treadle.schedules.gpu.steps import bind_threads
 from treadle.schedules.gpu.tensor_cores import fits_tensor_cores, tensor_cores
 from treadle.schedules.rules import Rule, apply_rule
+from treadle.schedules.steps.gpu import bind_threads
 from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.tree import path_to
 

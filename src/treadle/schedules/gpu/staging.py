@@ -9,8 +9,8 @@ from treadle.ir.stmt import AxisKind
 from treadle.schedules.context import Context, block_loads, size
 from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.gpu.hardware import gpu_of, threads_for
-from treadle.schedules.gpu.steps import bind_blocks, fill_together, spatial_and_summed
-from treadle.schedules.threads import fused
+from treadle.schedules.steps.gpu import bind_blocks, fill_together, spatial_and_summed
+from treadle.schedules.steps.loops import fused
 from treadle.scheduling.handles import BlockRV, LoopRV
 
 _REUSE = 8
@@ -54,7 +54,7 @@ def _tile(ctx: Context, handle: BlockRV, stages: list[BlockRV], step: int | None
         longest = max(range(len(summed)), key=lambda number: size(ctx.extent(summed[number])))
         *steps, summed[longest] = sch.split(summed[longest], [None, step])
     sch.reorder(*blocks, *bound, *steps, *summed, *tile)
-    thread = fused(ctx, bound)
+    thread = fused(ctx.sch, bound)
     sch.bind(thread, "threadIdx.x")
     if epilogue is not None:
         sch.set_scope(handle, 0, "local")

@@ -13,9 +13,9 @@ from treadle.ir.gpu_builtins import FRAGMENT_SIDE as SIDE
 from treadle.ir.gpu_builtins import PREFETCH_SHARED
 from treadle.ir.stmt import Block
 from treadle.schedules.context import Context, block_loads
-from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of
-from treadle.schedules.gpu.products import Gemm, as_gemm, prepare
-from treadle.schedules.gpu.steps import bind_blocks, fill_together
+from treadle.schedules.gpu.hardware import gpu_of
+from treadle.schedules.gpu.implicit_gemm import Flattening, flattening_of, prepare
+from treadle.schedules.steps.gpu import bind_blocks, fill_together
 from treadle.scheduling.handles import BlockRV
 
 _TILES = ((128, 64), (64, 64), (32, 64), (32, 32))
@@ -30,18 +30,18 @@ def fits_tensor_cores(ctx: Context, handle: BlockRV) -> bool:
     gpu, block = gpu_of(ctx), ctx.block(handle)
     if gpu.kind != "cuda" or int(re.sub(r"\D", "", gpu.arch or "0")) < 70 or gpu.warp_size != 32:
         return False
-    found, gemm = contraction(block), as_gemm(block)
-    if found is None or gemm is None or gemm.dtypes != ("float16", "float16") or not _tiles(ctx):
+    found, shape = contraction(block), flattening_of(block)
+    if found is None or shape is None or shape.dtypes != ("float16", "float16") or not _tiles(ctx):
         return False
     sides = found.left, found.right
     is_widened = all(isinstance(x, Cast) and x.dtype == "float32" and isinstance(x.value, Load) for x in sides)
-    return is_widened and min(gemm.sizes[1:]) >= SIDE // 2
+    return is_widened and min(shape.sizes[1:]) >= SIDE // 2
 
 
 def tensor_cores(ctx: Context, handle: BlockRV) -> None:
-    sch, gemm = ctx.sch, _with_rows_first(ctx.block(handle))
-    height, width, splits = _choose_tile(ctx, gemm)
-    handle, results, copies = prepare(ctx, handle, gemm, (height, width, _STEP), splits, rows_last=False)
+    sch, shape = ctx.sch, _with_rows_first(ctx.block(handle))
+    height, width, splits = _choose_tile(ctx, shape)
+    handle, results, copies = prepare(ctx, handle, shape, (height, width, _STEP), splits, rows_last=False)
     sch.set_scope(handle, 0, "shared")
     store = sch.cache_write(handle, 0, "wmma.accumulator")
     row_axis = ctx.block(handle).axes[-3].var
@@ -82,13 +82,15 @@ def tensor_cores(ctx: Context, handle: BlockRV) -> None:
     sch.annotate(steps, PREFETCH_SHARED, 1)
 
 
-def _with_rows_first(block: Block) -> Gemm:
+def _with_rows_first(block: Block) -> Flattening:
     """The intrinsic's first factor has the rows. The result is rearranged in shared memory, so either way will do."""
-    gemm, fold = as_gemm(block), accumulation(block)
-    assert gemm is not None and fold is not None
+    shape, fold = flattening_of(block), accumulation(block)
+    assert shape is not None and fold is not None
     first, second = fold.term.operands
-    row, column = (block.axes[digits[-1].position].var for digits in (gemm.rows, gemm.columns))
-    return gemm if row in first.vars and column in second.vars else replace(gemm, rows=gemm.columns, columns=gemm.rows)
+    row, column = (block.axes[digits[-1].position].var for digits in (shape.rows, shape.columns))
+    return (
+        shape if row in first.vars and column in second.vars else replace(shape, rows=shape.columns, columns=shape.rows)
+    )
 
 
 def _tensorize_copy(ctx: Context, copy: BlockRV, intrinsic: str) -> None:
@@ -110,15 +112,17 @@ def _tiles(ctx: Context) -> list[tuple[int, int]]:
     return [tile for tile in _TILES if has_threads and shared_bytes(*tile) <= gpu.max_shared_bytes]
 
 
-def _choose_tile(ctx: Context, gemm: Gemm) -> tuple[int, int, int]:
+def _choose_tile(ctx: Context, shape: Flattening) -> tuple[int, int, int]:
     """The largest that gives each multiprocessor a block. If none does, a long sum is cut into parts."""
-    batch, rows, columns, _ = gemm.sizes
+    batch, rows, columns, _ = shape.sizes
     blocks = {tile: batch * -(-rows // tile[0]) * -(-columns // tile[1]) for tile in _tiles(ctx)}
     fitting = (
-        tile for tile in blocks if blocks[tile] >= MULTIPROCESSORS and tile[0] < 2 * rows and tile[1] < 2 * columns
+        tile
+        for tile in blocks
+        if blocks[tile] >= gpu_of(ctx).costs.multiprocessors and tile[0] < 2 * rows and tile[1] < 2 * columns
     )
     tile = ctx.choose("tile", next(fitting, list(blocks)[-1]), blocks)
-    depth = gemm.known_depth or 0
+    depth = shape.known_depth or 0
     parts = [n for n in (2, 3, 4, 8, 16) if depth % (n * _STEP) == 0 and depth >= n * 8 * _STEP]
-    usual = max((n for n in parts if n * blocks[tile] <= 2 * MULTIPROCESSORS), default=1)
+    usual = max((n for n in parts if n * blocks[tile] <= 2 * gpu_of(ctx).costs.multiprocessors), default=1)
     return (*tile, ctx.choose("splits", usual, [1, *parts]))

@@ -1,4 +1,4 @@
-"""Choosing a product's tile, and how many parts to cut its sum into, by a rough count of cycles."""
+"""Choosing a GEMM's tile and its split-K factor, by a rough count of cycles."""
 
 from __future__ import annotations
 
@@ -7,18 +7,10 @@ from typing import NamedTuple
 
 from treadle import dtype as dt
 from treadle.schedules.context import Context
-from treadle.schedules.gpu.hardware import MULTIPROCESSORS, gpu_of
-from treadle.schedules.gpu.products import Gemm
+from treadle.schedules.gpu.hardware import gpu_of
+from treadle.schedules.gpu.implicit_gemm import Flattening
+from treadle.target.costs import GPUCosts
 
-_MULTIPLY_ADDS = 64
-_SHARED_FLOATS = 64
-"""What a multiprocessor does in a cycle. A warp's threads read many of the same floats, and those count once."""
-_MEMORY_BYTES = 2000
-"""What the second-level cache delivers in a cycle, to all the multiprocessors together."""
-_LATENCY, _LAUNCH = 700, 5000
-"""In cycles: a step's loads, which overlap the step before it, and one more launch."""
-_BARRIERS = 120
-_REGISTERS = 65536
 PADDING = 4
 """Added to the rows of a shared tile, so that a transposing store spreads over the banks and vectors stay aligned."""
 
@@ -44,40 +36,47 @@ _SHAPES = (
 )
 
 
-def choose_tile(ctx: Context, gemm: Gemm, accumulator: str) -> Tile | None:
+def choose_tile(ctx: Context, shape: Flattening, accumulator: str) -> Tile | None:
     """None if the target's limits allow no tile."""
-    gpu, depth = gpu_of(ctx), gemm.known_depth
-    widest = max(map(dt.itemsize, gemm.dtypes))
+    gpu, depth = gpu_of(ctx), shape.known_depth
+    widest = max(map(dt.itemsize, shape.dtypes))
     costs: dict[Tile, float] = {}
     for rows, columns, height, width in _SHAPES:
-        if height >= gemm.sizes[1] or width >= gemm.sizes[2]:  # all but one thread would idle
+        if height >= shape.sizes[1] or width >= shape.sizes[2]:  # all but one thread would idle
             continue
         for step in (8, 16, 32):
             tile = Tile(rows, columns, step, height, width)
-            shared = (rows + columns + 2 * PADDING) * step * widest * -(-len(gemm.dtypes) // 2)
+            shared = (rows + columns + 2 * PADDING) * step * widest * -(-len(shape.dtypes) // 2)
             fits = tile.threads[0] * tile.threads[1] <= gpu.max_threads_per_block and shared <= gpu.max_shared_bytes
             if fits and height * width * dt.itemsize(accumulator) <= 256 and height * width * step <= 1024:
                 parts = (n for n in (2, 3, 4, 6, 8, 9, 12, 16, 32, 64) if depth and depth % (n * step) == 0)
-                costs |= {each: _cycles(each, gemm, shared) for each in (tile._replace(splits=n) for n in (1, *parts))}
+                costs |= {
+                    each: _cycles(gpu.costs, each, shape, shared)
+                    for each in (tile._replace(splits=n) for n in (1, *parts))
+                }
     ranked = sorted(costs, key=costs.__getitem__)
     return Tile(*ctx.choose("tile", tuple(ranked[0]), map(tuple, ranked[:24]))) if ranked else None
 
 
-def _cycles(tile: Tile, gemm: Gemm, shared_bytes: int) -> float:
+def _cycles(gpu: GPUCosts, tile: Tile, shape: Flattening, shared_bytes: int) -> float:
     """The blocks that share a multiprocessor hide each other's waits for memory. One that is alone cannot."""
-    batch, rows, columns, depth = gemm.sizes
+    batch, rows, columns, depth = shape.sizes
     blocks = batch * tile.splits * -(-rows // tile.rows) * -(-columns // tile.columns)
     threads, steps = tile.threads[0] * tile.threads[1], -(-depth // (tile.splits * tile.step))
     copied = (tile.rows + tile.columns) * tile.step
-    arithmetic = tile.rows * tile.columns * tile.step / _MULTIPLY_ADDS
-    reads = threads * (tile.height + tile.width) * tile.step / _SHARED_FLOATS
+    arithmetic = tile.rows * tile.columns * tile.step / gpu.multiply_adds
+    reads = threads * (tile.height + tile.width) * tile.step / gpu.shared_floats
     work = max(arithmetic, reads) + min(arithmetic, reads) / 4 + copied / 16
-    alone = max(work * max(128 / threads, 1), _LATENCY) + _BARRIERS  # it takes four warps to use four schedulers
-    resident = max(min(_REGISTERS // (threads * (tile.height * tile.width + 56)), (96 << 10) // shared_bytes), 1)
-    queued = -(-blocks // MULTIPROCESSORS)
+    alone = (
+        max(work * max(128 / threads, 1), gpu.load_cycles) + gpu.barrier_cycles
+    )  # it takes four warps to use four schedulers
+    resident = max(
+        min(gpu.multiprocessor_registers // (threads * (tile.height * tile.width + 56)), (96 << 10) // shared_bytes), 1
+    )
+    queued = -(-blocks // gpu.multiprocessors)
     busy = steps * max(queued * work, -(-queued // resident) * alone)
-    traffic = blocks * steps * copied * 4 / _MEMORY_BYTES
-    if tile.splits > 1 and blocks > 8 * MULTIPROCESSORS:  # evening out the last wave is a bet on one card's size
+    traffic = blocks * steps * copied * 4 / gpu.cache_bandwidth
+    if tile.splits > 1 and blocks > 8 * gpu.multiprocessors:  # evening out the last wave is a bet on one card's size
         return math.inf
-    second_launch = _LAUNCH + 2 * tile.splits * batch * rows * columns * 4 / _MEMORY_BYTES
+    second_launch = gpu.launch_cycles + 2 * tile.splits * batch * rows * columns * 4 / gpu.cache_bandwidth
     return max(busy, traffic) + (second_launch if tile.splits > 1 else 0)

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from treadle.analysis.structure import contraction, loads_in, sole_store
 from treadle.arith.division import by_constant
 from treadle.errors import ScheduleError
-from treadle.ir.expr import ONE, ZERO, Expr, Load, static
+from treadle.ir.expr import ONE, ZERO, Expr, Load, Var, static
 from treadle.ir.stmt import Axis, AxisKind, Block
 from treadle.ir.visit import same, subexpressions
-from treadle.schedules.context import block_loads, read_at, size, volume
+from treadle.schedules.context import block_loads, moving_axes, read_at, size, volume
 from treadle.schedules.steps.outline import public_step, statement_of
 from treadle.scheduling.handles import BlockLike
 from treadle.scheduling.schedule import BaseSchedule
@@ -17,20 +18,34 @@ from treadle.scheduling.schedule import BaseSchedule
 
 @dataclass(frozen=True)
 class Gemm:
-    """`a` and `b` are the reads of its operands, and the other fields axes of the block.
+    """The two `formulas` whose product is summed, and what each of the block's axes is to them.
 
+    An operand may be any formula, such as a quantised weight times its scale; `a` and `b` are their largest reads.
     `images` are further axes that B does not depend on, and `batch` those that it does. A convolution's window is part
     of `k`, and in a grouped one each `group` columns have an A of their own.
     """
 
-    a: Load
-    b: Load
+    formulas: tuple[Expr, Expr]
     batch: tuple[Axis, ...]
     images: tuple[Axis, ...]
     m: Axis | None
     n: Axis
     k: tuple[Axis, ...]
     group: int | None
+
+    @cached_property
+    def a(self) -> Load:
+        return _largest_read(self.formulas[0])
+
+    @cached_property
+    def b(self) -> Load:
+        return _largest_read(self.formulas[1])
+
+    @property
+    def b_reads(self) -> list[Load]:
+        """One read of each buffer that B is made of and that varies with N, with `b` first."""
+        reads = (load for load in (self.b, *loads_in(self.formulas[1])) if self.n.var in load.vars)
+        return list({load.buffer: load for load in reversed(list(reads))}.values())[::-1]
 
     @property
     def rows(self) -> int:
@@ -45,42 +60,54 @@ class Gemm:
 
 
 def as_gemm(sch: BaseSchedule, block: BlockLike) -> Gemm | None:
-    """The block as a GEMM, if it is a matmul or an ordinary or grouped convolution, with N as its last spatial axis."""
-    return _described(statement_of(sch, block))
+    """The block as a GEMM, if it is a matmul or an ordinary or grouped convolution."""
+    return described(statement_of(sch, block))
 
 
 def require_gemm(sch: BaseSchedule, block: BlockLike) -> Gemm:
-    if (gemm := as_gemm(sch, block)) is None:
-        name = statement_of(sch, block).name
-        raise ScheduleError(f'"{name}" is not a GEMM: a sum of products whose last spatial axis is N')
+    """One whose results lie along N, as a CPU's lanes need."""
+    found = statement_of(sch, block)
+    if (gemm := _along_n(found)) is None:
+        raise ScheduleError(f'"{found.name}" is not a GEMM: a sum of products whose last spatial axis is N')
     return gemm
 
 
 def gemm_of(block: Block) -> Gemm | None:
-    """Only one that starts its own sums, as the rules need."""
-    return _described(block) if block.init else None
+    """Only one whose results lie along N, and that starts its own sums, as a CPU's rules need."""
+    return _along_n(block) if block.init else None
 
 
-def _described(block: Block) -> Gemm | None:
-    found = contraction(block)
-    spatial = block.axes_of(AxisKind.SPATIAL)
-    if found is None or not spatial or spatial[-1] in found.rows or spatial[-1].extent is ONE:
+def _along_n(block: Block) -> Gemm | None:
+    gemm = described(block)
+    return gemm if gemm and gemm.n is block.axes_of(AxisKind.SPATIAL)[-1] else None
+
+
+def described(block: Block) -> Gemm | None:
+    """N is the last axis that only one operand follows element by element, and B is that operand."""
+    found, spatial = contraction(block), block.axes_of(AxisKind.SPATIAL)
+    if found is None or not loads_in(found.left) or not loads_in(found.right):
         return None
-    *others, column = spatial
-    group = None
-    if column not in found.columns:
-        divisions = (by_constant(expr, "//") for expr in subexpressions(found.left))
-        group = next((division[1] for division in divisions if division and division[0] is column.var), 1)
-        if group == 1:
-            return None
-    lefts, rights = loads_in(found.left), loads_in(found.right)
-    if not lefts or not rights:
-        return None
-    rows = [axis for axis in others if axis in found.rows]
-    row = next((axis for axis in reversed(rows) if axis.extent is not ONE), None)
-    images = tuple(axis for axis in rows if axis is not row)
-    batch = tuple(axis for axis in others if axis not in rows)
-    return Gemm(lefts[-1], rights[-1], batch, images, row, column, found.reduction, group)
+    for n in reversed(moving_axes(block, AxisKind.SPATIAL)):
+        for a, b in ((found.left, found.right), (found.right, found.left)):
+            group = group_size(a, n.var)
+            if n.var in b.vars and (n.var not in a.vars or group_size(b, n.var) == 1 < group):
+                rows = [axis for axis in spatial if axis.var not in b.vars]
+                m = next((axis for axis in reversed(rows) if axis.extent is not ONE), None)
+                images = tuple(axis for axis in rows if axis is not m)
+                batch = tuple(axis for axis in spatial if axis not in rows and axis is not n)
+                return Gemm((a, b), batch, images, m, n, found.reduction, group if group > 1 else None)
+    return None
+
+
+def group_size(operand: Expr, var: Var) -> int:
+    """In a grouped convolution, the image depends on a filter's number only through its quotient by this. Else 1."""
+    uses = [expr for expr in subexpressions(operand) if any(part is var for part in expr.operands)]
+    division = by_constant(uses[0], "//") if len(uses) == 1 else None
+    return division[1] if division else 1
+
+
+def _largest_read(formula: Expr) -> Load:
+    return max(reversed(loads_in(formula)), key=lambda load: (len(load.vars), size(*load.buffer.shape)))
 
 
 @public_step

@@ -35,13 +35,19 @@ def public_step(
         shown = {p.name: v if isinstance(v := given.get(p.name, p.default), Size) else plain(v) for p in parameters}
         required = tuple(shown[p.name] for p in parameters if p.default is p.empty)
         options = {p.name: shown[p.name] for p in parameters if p.default not in (p.empty, shown[p.name])}
-        taken = sch.trace.steps[start:]
+        taken = sch.trace.steps[start:] if all(map(_is_printable, shown.values())) else ()
         call = Call(f"steps.{function.__name__}", required, options, result, sum(not s.is_lookup for s in taken))
         for step in taken:
             step.notes.call = call
         return result
 
     return run
+
+
+def _is_printable(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_printable, [*value.items()] if isinstance(value, dict) else value))
+    return isinstance(value, BlockRV | LoopRV | int | str | None)
 
 
 @contextmanager

@@ -9,10 +9,12 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import Expr, Load, Var, static
 from treadle.ir.stmt import AxisKind, Block
 from treadle.schedules.context import block_loads, moving_axes, size, stride
+from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.outline import public_step, statement_of
 from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.schedule import BaseSchedule
 
+_FILLING_TASKS = 32
 LINE_ELEMENTS = 16
 WAYS = 8
 """How many lines the first-level cache holds at once, however far apart they are."""
@@ -96,8 +98,19 @@ def fill_panels(
     for loop in word:
         sch.unroll(loop)
     sch.vectorize(lane)
-    if parallel and size(sch.get(panel).extent) > 1:
-        sch.parallel(panel)
+    if parallel:
+        _share_out(sch, [panel, *loops[:-1]])
+
+
+def _share_out(sch: BaseSchedule, loops: list[LoopRV]) -> None:
+    """Fuses as many of the loops as make enough tasks, if their lengths are known."""
+    count = 1
+    while count < len(loops) and size(*(sch.get(loop).extent for loop in loops[:count])) < _FILLING_TASKS:
+        if any(sch.get(loop).extent.vars for loop in loops[: count + 1]):
+            break
+        count += 1
+    if size(*(sch.get(loop).extent for loop in loops[:count])) > 1:
+        sch.parallel(fused(sch, loops[:count]))
 
 
 def _operand(block: Block, index: int, axis: int) -> tuple[Load, Var]:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from treadle.analysis.structure import sole_store
 from treadle.errors import ScheduleError
-from treadle.ir.expr import static
+from treadle.ir.expr import Buffer, static
 from treadle.schedules.context import input_index, size
 from treadle.schedules.steps.gemm import require_gemm
 from treadle.schedules.steps.outline import name_result, public_step, split, statement_of
-from treadle.schedules.steps.panels import fill_panels, pack
+from treadle.schedules.steps.panels import can_pack, fill_panels, pack
 from treadle.schedules.steps.registers import accumulate_in_registers, unroll_tile
 from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.notes import Size
@@ -40,12 +40,12 @@ class Blocking:
     tile: Tile
     order: Order
     chunk: int
-    """How many tiles make an M block; 0 if M is not blocked."""
+    """How many tiles make an M block, which meets every panel; 0 if M is not blocked."""
+    piece: int
+    """How many of those tiles make a task with one panel; 0 for all of them."""
     blocks: int
     """Into how many blocks K is cut, so that a panel's part stays in the second-level cache."""
     unroll: int
-    prefetch: bool
-    """Whether the next panel should be fetched from memory while this one is in use."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ class Nest:
     """The loops are `outer`, `blocks`, `sweep`, `summed` and `tile`, in that order."""
 
     outer: list[LoopRV]
-    batch: list[LoopRV]
-    rows: list[LoopRV]
-    """Those of `outer` that choose matrices, and those that choose rows."""
+    matrix: list[LoopRV]
+    block: list[LoopRV]
+    panel: list[LoopRV]
+    """Those of `outer` that choose a matrix of the batch; its M block too; and all up to the one over panels."""
     blocks: list[LoopRV]
     """Over the blocks of K, if it has any."""
     sweep: list[LoopRV]
@@ -92,8 +93,9 @@ def multiply(
     outer, has_init = len(sch.get_loops(block)) - len(found.axes), bool(found.init)
     if not all(isinstance(each, int) and each > 0 for each in (rows, columns, unroll)):
         raise ScheduleError(f"cannot multiply: rows, columns and unroll are whole numbers, not {rows, columns, unroll}")
-    packer = pack(sch, block, input_index(found, gemm.b.buffer), columns, batched=True) if pack_b else None
-    nest = tile_gemm(sch, block, Blocking(Tile(rows, columns), Order.PANELS, 0, 1, unroll, pack_b))
+    reads = [load for load in gemm.b_reads if load is gemm.b or can_pack(load, gemm.n.var)] if pack_b else []
+    packers = [pack(sch, block, _index_of(sch, block, load.buffer), columns, batched=True) for load in reads]
+    nest = tile_gemm(sch, block, Blocking(Tile(rows, columns), Order.PANELS, 0, 0, 1, unroll))
     result = epilogue or (sch.cache_write(block, 0, "local") if has_init else None)
     if result is not None:
         sch.reverse_compute_at(result, nest.home)
@@ -102,10 +104,15 @@ def multiply(
         accumulate_in_registers(sch, block, nest.summed[0], nest.tile)
     else:  # lowering keeps the tile of C in registers while K runs
         unroll_tile(sch, block, len(nest.tile))
-    if packer is not None and (store := sole_store(statement_of(sch, packer))):
+    for packer in packers:
         fill_panels(sch, packer, parallel=True)
-        index = input_index(statement_of(sch, block), store.buffer)
-        sch.prefetch(block, index, (nest.batch or nest.outer)[-1], at=nest.summed[-1], offset=1)
+    if packers and (store := sole_store(statement_of(sch, packers[0]))):
+        index = _index_of(sch, block, store.buffer)
+        sch.prefetch(block, index, (nest.matrix or nest.outer)[-1], at=nest.summed[-1], offset=1)
+
+
+def _index_of(sch: BaseSchedule, block: BlockRV, buffer: Buffer) -> int:
+    return input_index(statement_of(sch, block), buffer)
 
 
 def tile_gemm(sch: BaseSchedule, block: BlockRV, plan: Blocking, depth: int = 1) -> Nest:
@@ -118,22 +125,33 @@ def tile_gemm(sch: BaseSchedule, block: BlockRV, plan: Blocking, depth: int = 1)
     batch, images, summed = ([loop_of[axis] for axis in some] for some in (gemm.batch, gemm.images, gemm.k))
     *groups, n = split(sch, loop_of[gemm.n], gemm.group, "group", "n") if gemm.group else [loop_of[gemm.n]]
     n_panel, n_inner = split(sch, n, tile_columns, "n_panel", "n_inner")
-    tiles, m_inner, chunks = [], [], []
+    tiles, m_inner = [], []
     if gemm.m is not None:
         tiles, m_inner = ([loop] for loop in split(sch, loop_of[gemm.m], tile_rows, "m_tile", "m_inner"))
-        if plan.chunk:
-            chunk = Size.named("tiles_in_block", plan.chunk)
-            chunks, tiles = ([loop] for loop in split(sch, tiles[0], chunk, "m_block", "m_tile"))
-    if plan.order is Order.PANELS and not plan.chunk and plan.blocks == 1:
-        rows, sweep = [], images + tiles
+    m_block, tiles = _split_tiles(sch, tiles, Size.named("tiles_in_block", plan.chunk), "m_block")
+    m_piece, tiles = _split_tiles(sch, tiles, Size.named("tiles_in_task", plan.piece), "m_piece")
+    if plan.order is not Order.PANELS:
+        rows, pieces, sweep = images + m_block, m_piece, tiles
+    elif plan.piece or plan.blocks > 1:
+        rows, pieces, sweep = m_block, images + m_piece, tiles
     else:
-        rows, sweep = images + chunks, tiles
-    outer = [*batch, *groups, n_panel, *rows] if plan.order is Order.PANELS else [*batch, *rows, *groups, n_panel]
+        rows, pieces, sweep = m_block, [], images + tiles
+    panel = [*batch, *rows, *groups, n_panel]
     summed[-1], *word = split(sch, summed[-1], depth, "k", "k_word") if depth > 1 else summed[-1:]
     blocks = _split_into_blocks(sch, summed, plan.blocks)
     tile = [*_split_off_steps(sch, summed, plan.unroll), *m_inner, n_inner]
-    sch.reorder(*outer, *blocks, *sweep, *summed, *tile, *word)
-    return Nest(outer, batch, rows, blocks, sweep, summed, tile)
+    sch.reorder(*panel, *pieces, *blocks, *sweep, *summed, *tile, *word)
+    return Nest(panel + pieces, batch, batch + rows, panel, blocks, sweep, summed, tile)
+
+
+def _split_tiles(sch: BaseSchedule, tiles: list[LoopRV], count: Size, name: str) -> tuple[list[LoopRV], list[LoopRV]]:
+    """A loop over runs of `count` tiles, and one through a run. Either may be missing."""
+    if not (tiles and count):
+        return [], tiles
+    if count == 1:
+        return tiles, []
+    outer, inner = split(sch, tiles[0], count, name, "m_tile")
+    return [outer], [inner]
 
 
 def _split_into_blocks(sch: BaseSchedule, summed: list[LoopRV], count: int) -> list[LoopRV]:

@@ -7,10 +7,10 @@ registers. The epilogue takes the tile straight from there.
 from treadle.errors import ScheduleError
 from treadle.ir.gpu_builtins import PREFETCH_SHARED
 from treadle.schedules.context import Context
-from treadle.schedules.gpu.products import as_gemm, prepare
-from treadle.schedules.gpu.steps import bind_blocks, fill_together, spatial_and_summed, tile_threads
+from treadle.schedules.gpu.implicit_gemm import flattening_of, prepare
 from treadle.schedules.gpu.tiles import PADDING, choose_tile
 from treadle.schedules.steps import unroll_tile
+from treadle.schedules.steps.gpu import bind_blocks, fill_together, spatial_and_summed, tile_threads
 from treadle.scheduling.handles import BlockRV
 
 _VECTOR = 4
@@ -19,17 +19,17 @@ _VECTOR = 4
 
 def is_matmul(ctx: Context, handle: BlockRV) -> bool:
     """With fewer rows or columns, too little is used twice to be worth a copy."""
-    gemm = as_gemm(ctx.block(handle))
-    return gemm is not None and min(gemm.sizes[1:]) >= 4
+    shape = flattening_of(ctx.block(handle))
+    return shape is not None and min(shape.sizes[1:]) >= 4
 
 
 def matmul(ctx: Context, handle: BlockRV) -> None:
-    sch, gemm = ctx.sch, as_gemm(ctx.block(handle))
-    assert gemm is not None
-    tile = choose_tile(ctx, gemm, ctx.outputs(handle)[0].dtype)
+    sch, shape = ctx.sch, flattening_of(ctx.block(handle))
+    assert shape is not None
+    tile = choose_tile(ctx, shape, ctx.outputs(handle)[0].dtype)
     if tile is None:
         raise ScheduleError("the target's limits allow no tile")
-    handle, results, copies = prepare(ctx, handle, gemm, tile[:3], tile.splits, rows_last=True)
+    handle, results, copies = prepare(ctx, handle, shape, tile[:3], tile.splits, rows_last=True)
     runs = [min(count, _VECTOR) for count in (tile.height, tile.width)]
     repeats = [tile.height // runs[0], tile.width // runs[1]]
     nest = tile_threads(sch, handle, tile.threads, runs, repeats, tile.step, target=None)

@@ -1,4 +1,4 @@
-"""Bringing any product or convolution to the form `C[b, m, n] += A[b, m, k] * B[b, k, n]`: an implicit GEMM.
+"""Bringing a matmul or a convolution to the form `C[b, m, n] += A[b, m, k] * B[b, k, n]`: an implicit GEMM.
 
 The rearranged and padded operands are only formulas. They are inlined into the copies that fill shared memory.
 """
@@ -10,17 +10,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.analysis.structure import contraction, loads_in, sole_store
-from treadle.arith.division import by_constant
+from treadle.analysis.structure import loads_in, sole_store
+from treadle.analysis.typical import typical
 from treadle.errors import ScheduleError
-from treadle.ir.expr import ZERO, Call, Const, Expr, Load, Var, product, static
+from treadle.ir.expr import ONE, ZERO, Call, Const, Expr, Load, product, static
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import subexpressions
 from treadle.schedules.context import Context, block_loads, moving_axes, read_at, size, volume
-from treadle.schedules.epilogues import take_epilogue
-from treadle.schedules.gpu.coalescing import first_step
+from treadle.schedules.epilogues import pending_epilogue
 from treadle.schedules.gpu.elementwise import elementwise
 from treadle.schedules.gpu.reductions import finish_sum
+from treadle.schedules.steps.coalescing import first_step
+from treadle.schedules.steps.gemm import described, group_size
 from treadle.scheduling.handles import BlockRV
 
 
@@ -37,8 +38,8 @@ class _Digit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gemm:
-    """How a block's axes make up those of a batch of matrix products. The result is contiguous along the columns."""
+class Flattening:
+    """How a GEMM's axes become one each for M, N and K. The result is contiguous along the columns."""
 
     batch: list[_Digit]
     rows: list[_Digit]
@@ -66,7 +67,7 @@ class Gemm:
 
 
 def _guess(digits: Sequence[_Digit], symbolic: int) -> int:
-    return math.prod(symbolic if digit.extent.vars else size(digit.extent) for digit in digits)
+    return math.prod(typical(digit.extent, symbolic) for digit in digits)
 
 
 def _number(axes: Sequence[Expr], digits: Sequence[_Digit]) -> Expr:
@@ -76,39 +77,26 @@ def _number(axes: Sequence[Expr], digits: Sequence[_Digit]) -> Expr:
     return value
 
 
-def as_gemm(block: Block) -> Gemm | None:
-    found, spatial = contraction(block), moving_axes(block, AxisKind.SPATIAL)
-    own = {axis.var for axis in block.axes}
-    if found is None or not block.init or any(axis.extent.vars & own or axis.start is not ZERO for axis in block.axes):
+def flattening_of(block: Block) -> Flattening | None:
+    gemm, own = described(block), {axis.var for axis in block.axes}
+    if gemm is None or not block.init or any(axis.extent.vars & own or axis.start is not ZERO for axis in block.axes):
         return None
-    sides: dict[tuple[bool, bool], list[_Digit]] = {(a, b): [] for a in (False, True) for b in (False, True)}
-    side = True, True
-    for axis in spatial:
-        position, side = block.axes.index(axis), (axis.var in found.left.vars, axis.var in found.right.vars)
-        groups = [_group_size(operand, axis.var) for operand in (found.left, found.right)] if all(side) else [1, 1]
+    sides: dict[tuple[bool, ...], list[_Digit]] = {(a, b): [] for a in (False, True) for b in (False, True)}
+    for axis in moving_axes(block, AxisKind.SPATIAL):
+        position, side = block.axes.index(axis), tuple(axis.var in operand.vars for operand in gemm.formulas)
+        groups = [group_size(operand, axis.var) for operand in gemm.formulas] if all(side) else [1, 1]
         if min(groups) == 1 < (group := max(groups)) and (count := static(axis.extent)) and count % group == 0:
             sides[side].append(_Digit(position, Const(count // group), divisor=group))
-            side = groups[0] == 1, groups[1] == 1
-            sides[side].append(_Digit(position, Const(group), modulus=group))
+            sides[groups[0] == 1, groups[1] == 1].append(_Digit(position, Const(group), modulus=group))
         else:
             sides[side].append(_Digit(position, axis.extent))
-    if side[0] == side[1]:
-        side = False, True
-    (more_rows, rows), (more_columns, columns) = _fusable(sides[side[::-1]]), _fusable(sides[side])
-    more_depth, depth = _fusable([_Digit(block.axes.index(a), a.extent) for a in moving_axes(block, AxisKind.REDUCE)])
-    summed = {axis.var for axis in found.reduction}
-    operands = [load for load in loads_in(found.left, found.right) if load.vars & summed]
+    (more_rows, rows), (more_columns, columns) = _fusable(sides[True, False]), _fusable(sides[False, True])
+    more_depth, depth = _fusable([_Digit(block.axes.index(k), k.extent) for k in gemm.k if k.extent is not ONE])
+    operands = [load for load in loads_in(*gemm.formulas) if load.vars & {k.var for k in gemm.k}]
     if more_depth or not (rows and columns and depth) or len({load.buffer for load in operands}) < len(operands):
         return None
     batch = [*sides[False, False], *sides[True, True], *more_rows, *more_columns]
-    return Gemm(batch, rows, columns, depth, tuple(load.dtype for load in operands))
-
-
-def _group_size(operand: Expr, var: Var) -> int:
-    """In a grouped convolution, the image depends on a filter's number only through its quotient by this."""
-    uses = [expr for expr in subexpressions(operand) if any(part is var for part in expr.operands)]
-    division = by_constant(uses[0], "//") if len(uses) == 1 else None
-    return division[1] if division else 1
+    return Flattening(batch, rows, columns, depth, tuple(load.dtype for load in operands))
 
 
 def _fusable(digits: list[_Digit]) -> tuple[list[_Digit], list[_Digit]]:
@@ -126,21 +114,21 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    ctx: Context, handle: BlockRV, gemm: Gemm, tile: tuple[int, int, int], splits: int, rows_last: bool
+    ctx: Context, handle: BlockRV, shape: Flattening, tile: tuple[int, int, int], splits: int, rows_last: bool
 ) -> Prepared:
     """Pads the rows, the columns and the depth to multiples of `tile`, and cuts the sum into `splits` parts.
 
     The parts are more matrices of the batch, and a second launch adds them up. `rows_last` stores `A` as `[k, m]`.
     """
     sch = ctx.sch
-    epilogue = take_epilogue(ctx, handle)
+    epilogue = pending_epilogue(ctx, handle)
     try:
         with sch.atomically():
-            result, keeps_result = _write_back(ctx, handle, gemm, epilogue, splits), False
+            result, keeps_result = _write_back(ctx, handle, shape, epilogue, splits), False
     except ScheduleError:
         if epilogue is None or splits > 1:
             raise
-        result, keeps_result = _renumber_epilogue(ctx, handle, gemm, epilogue), True
+        result, keeps_result = _renumber_epilogue(ctx, handle, shape, epilogue), True
     if splits > 1:
         parts, _ = sch.split(sch.get_loops(handle)[-1], [splits, None])
         total, handle = handle, sch.rfactor(parts, 0)
@@ -163,24 +151,24 @@ def prepare(
     return Prepared(handle, results, [_share(ctx, handle, load, *stage) for load, stage in zip(loads, stages)])
 
 
-def _write_back(ctx: Context, handle: BlockRV, gemm: Gemm, epilogue: BlockRV | None, splits: int) -> BlockRV:
+def _write_back(ctx: Context, handle: BlockRV, shape: Flattening, epilogue: BlockRV | None, splits: int) -> BlockRV:
     """Makes the result a batch of matrices. Returns the block that puts each element in its place, epilogue and all."""
     sch = ctx.sch
-    sch.transform_block_layout(handle, gemm.axes)
+    sch.transform_block_layout(handle, shape.axes)
     result = sch.reindex_cache_write(handle, 0, "local" if splits == 1 else "global", lambda *axes: axes[:-1])
     if epilogue is not None:
         sch.reverse_compute_inline(epilogue)
     return result
 
 
-def _renumber_epilogue(ctx: Context, handle: BlockRV, gemm: Gemm, epilogue: BlockRV) -> BlockRV:
+def _renumber_epilogue(ctx: Context, handle: BlockRV, shape: Flattening, epilogue: BlockRV) -> BlockRV:
     """The same for a sum that may be empty, whose epilogue must run even where there is nothing to write back."""
     sch, reader = ctx.sch, ctx.block(epilogue)
     (read,) = (load for load in block_loads(reader) if load.buffer in ctx.outputs(handle))
 
-    sch.transform_layout(handle, ("write", 0), gemm.element)
-    sch.transform_block_layout(handle, gemm.axes)
-    sch.transform_block_layout(epilogue, lambda *old: gemm.element(*read_at(reader, read, old)))
+    sch.transform_layout(handle, ("write", 0), shape.element)
+    sch.transform_block_layout(handle, shape.axes)
+    sch.transform_block_layout(epilogue, lambda *old: shape.element(*read_at(reader, read, old)))
     return epilogue
 
 

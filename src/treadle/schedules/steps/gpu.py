@@ -1,30 +1,31 @@
-"""The steps that the GPU schedules are made of. Each is a few primitives, and changes nothing if it is refused."""
+"""The steps that the GPU schedules are made of."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, Load, Var, product, static
-from treadle.ir.stmt import AxisKind, For, Store
+from treadle.ir.stmt import For, Store
 from treadle.ir.visit import substitute, walk
 from treadle.schedules.context import size
-from treadle.schedules.gpu.coalescing import has_whole_vectors, main_load, nearest
-from treadle.schedules.gpu.hardware import USUAL_THREADS, vector_lanes
+from treadle.schedules.steps.coalescing import has_whole_vectors, main_load, nearest, vector_lanes
+from treadle.schedules.steps.loops import by_kind, fused
+from treadle.schedules.steps.outline import name_result, public_step
 from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.schedule import BaseSchedule
 from treadle.scheduling.tree import own_loops, path_to
 from treadle.target import Target, as_target
 from treadle.target.gpu import GPUTarget
 
+USUAL_THREADS = 256
 _STRIDE = 16
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """The loops that `tile_threads` makes, from the outside in.
 
     `steps` run through the sum, and `within` through one step of it. A copy to shared memory goes at `steps[-1]`, and
@@ -38,6 +39,7 @@ class Tiling:
     tile: list[LoopRV]
 
 
+@public_step
 def bind_blocks(sch: BaseSchedule, loops: Sequence[LoopRV], target: Target | str = "cuda") -> list[LoopRV]:
     """Gives each iteration of some perfectly nested loops a block. Returns the bound loops.
 
@@ -52,7 +54,7 @@ def bind_blocks(sch: BaseSchedule, loops: Sequence[LoopRV], target: Target | str
     large = [number for number, count in enumerate(counts) if count is None or count > gpu.max_grid_yz]
     try:
         with sch.atomically():
-            bound = [_fused(sch, group) for group in ([loops] if len(large) > 1 else groups)]
+            bound = [fused(sch, group) for group in ([loops] if len(large) > 1 else groups)]
             order = [0] if len(large) > 1 else dict.fromkeys([*large, *reversed(range(len(bound)))])
             for number, axis in zip(order, "xyz"):
                 sch.bind(bound[number], f"blockIdx.{axis}")
@@ -79,6 +81,7 @@ def _bind_in_strides(sch: BaseSchedule, loops: Sequence[LoopRV]) -> list[LoopRV]
     return bound[::-1]
 
 
+@public_step
 def bind_threads(
     sch: BaseSchedule, block: BlockLike | Sequence[LoopRV], threads: int = USUAL_THREADS
 ) -> tuple[LoopRV, LoopRV]:
@@ -86,24 +89,24 @@ def bind_threads(
 
     Returns the loops that are bound to `blockIdx.x` and to `threadIdx.x`.
     """
-    with sch.atomically():
-        if isinstance(block, str | BlockRV):
-            loops, summed = spatial_and_summed(sch, block)
-            if summed and loops:
-                sch.reorder(*loops, *summed)
-            loops = loops or [sch.add_unit_loop(summed[0] if summed else block)]
-        else:
-            loops = [block] if isinstance(block, LoopRV) else list(block)
-        symbolic = max((n for n, loop in enumerate(loops) if sch.get(loop).extent.vars), default=0)
-        if symbolic:
-            with suppress(ScheduleError):
-                return _spread(sch, [], loops, threads)
-        return _spread(sch, loops[:symbolic], loops[symbolic:], threads)
+    if isinstance(block, str | BlockRV):
+        loops, summed = spatial_and_summed(sch, block)
+        if summed and loops:
+            sch.reorder(*loops, *summed)
+        loops = loops or [sch.add_unit_loop(summed[0] if summed else block)]
+    else:
+        loops = [block] if isinstance(block, LoopRV) else list(block)
+    symbolic = max((n for n, loop in enumerate(loops) if sch.get(loop).extent.vars), default=0)
+    if symbolic:
+        with suppress(ScheduleError):
+            return _spread(sch, [], loops, threads)
+    return _spread(sch, loops[:symbolic], loops[symbolic:], threads)
 
 
 def _spread(sch: BaseSchedule, around: list[LoopRV], loops: list[LoopRV], threads: int) -> tuple[LoopRV, LoopRV]:
     with sch.atomically():
-        outer, inner = sch.split(_fused(sch, loops), [None, threads])
+        outer, inner = sch.split(fused(sch, loops), [None, threads])
+        name_result(sch, "block", "thread")
         if around:
             _bind_in_strides(sch, [*around, outer])
         else:
@@ -112,6 +115,7 @@ def _spread(sch: BaseSchedule, around: list[LoopRV], loops: list[LoopRV], thread
     return outer, inner
 
 
+@public_step
 def tile_threads(
     sch: BaseSchedule,
     block: BlockLike,
@@ -127,39 +131,39 @@ def tile_threads(
     With no `target`, the loops over the tiles are left for `bind_blocks`.
     """
     tile, virtual = (list(given or [1] * len(threads)) for given in (tile, virtual))
-    with sch.atomically():
-        spatial, steps = spatial_and_summed(sch, block)
-        if not 0 < len(threads) == len(tile) == len(virtual) <= min(len(spatial), 3):
-            reason = f"the block has {len(spatial)} spatial loops"
-            advice = "Give threads, tile and virtual one number for each of the last one, two or three."
-            raise ScheduleError(f"cannot tile_threads: {reason}.\n{advice}")
-        others, tiled = spatial[: -len(threads)], spatial[-len(threads) :]
-        parts = [sch.split(loop, [None, *sizes]) for loop, *sizes in zip(tiled, virtual, threads, tile)]
-        blocks, repeats, bound, inner = (list(level) for level in zip(*parts))
-        within: list[LoopRV] = []
-        if steps:
-            steps[-1], *within = sch.split(steps[-1], [None, step])
-        sch.reorder(*others, *blocks, *repeats, *bound, *steps, *within, *inner)
-        for repeat, thread, count, axis in zip(repeats[::-1], bound[::-1], virtual[::-1], "xyz"):
-            if count > 1:
-                sch.bind(repeat, f"vthread.{axis}")
-            sch.bind(thread, f"threadIdx.{axis}")
-        blocks = others + blocks if target is None else bind_blocks(sch, others + blocks, target)
-        return Tiling(blocks, bound, steps, within, inner)
+    spatial, steps = spatial_and_summed(sch, block)
+    if not 0 < len(threads) == len(tile) == len(virtual) <= min(len(spatial), 3):
+        reason = f"the block has {len(spatial)} spatial loops"
+        advice = "Give threads, tile and virtual one number for each of the last one, two or three."
+        raise ScheduleError(f"cannot tile_threads: {reason}.\n{advice}")
+    others, tiled = spatial[: -len(threads)], spatial[-len(threads) :]
+    parts = [sch.split(loop, [None, *sizes]) for loop, *sizes in zip(tiled, virtual, threads, tile)]
+    blocks, repeats, bound, inner = (list(level) for level in zip(*parts))
+    within: list[LoopRV] = []
+    if steps:
+        steps[-1], *within = sch.split(steps[-1], [None, step])
+    sch.reorder(*others, *blocks, *repeats, *bound, *steps, *within, *inner)
+    for repeat, thread, count, axis in zip(repeats[::-1], bound[::-1], virtual[::-1], "xyz"):
+        if count > 1:
+            sch.bind(repeat, f"vthread.{axis}")
+        sch.bind(thread, f"threadIdx.{axis}")
+    blocks = others + blocks if target is None else bind_blocks(sch, others + blocks, target)
+    return Tiling(blocks, bound, steps, within, inner)
 
 
+@public_step
 def cooperative_load(sch: BaseSchedule, block: BlockLike, index: int, at: LoopRV, lanes: int | None = None) -> BlockRV:
     """Has the threads together copy what a block reads of its n-th input, in one iteration of `at`, to shared memory.
 
     Bind the threads first. Returns the copying block.
     """
-    with sch.atomically():
-        copy = sch.cache_read(block, index, "shared", [block])
-        sch.compute_at(copy, at)
-        fill_together(sch, copy, lanes)
+    copy = sch.cache_read(block, index, "shared", [block])
+    sch.compute_at(copy, at)
+    fill_together(sch, copy, lanes)
     return copy
 
 
+@public_step
 def fill_together(
     sch: BaseSchedule, block: BlockLike, lanes: int | None = None, threads: Mapping[str, int] | None = None
 ) -> None:
@@ -194,7 +198,7 @@ def _fill(sch: BaseSchedule, block: BlockLike, lanes: int | None, threads: Mappi
         vector = None
         if lanes != 1:
             loops[-1], vector = sch.split(loops[-1], [None, lanes])
-        rounds, *bound = sch.split(_fused(sch, loops), [None, *threads.values()])
+        rounds, *bound = sch.split(fused(sch, loops), [None, *threads.values()])
         for loop, axis in zip(bound, threads):
             sch.bind(loop, axis)
         if vector is not None:
@@ -203,16 +207,17 @@ def _fill(sch: BaseSchedule, block: BlockLike, lanes: int | None, threads: Mappi
             sch.unroll(rounds)
 
 
+@public_step
 def sum_across_threads(
     sch: BaseSchedule, block: BlockLike, threads: int = USUAL_THREADS, axis: str = "threadIdx.x"
 ) -> LoopRV:
     """Deals out the terms of a reduction to the threads in turn. Returns the bound loop."""
-    with sch.atomically():
-        _, summed = spatial_and_summed(sch, block)
-        if not summed:
-            raise ScheduleError("cannot sum_across_threads: the block has no reduce loop.\nUse bind_threads.")
-        _, inner = sch.split(_fused(sch, summed), [None, threads])
-        sch.bind(inner, axis)
+    _, summed = spatial_and_summed(sch, block)
+    if not summed:
+        raise ScheduleError("cannot sum_across_threads: the block has no reduce loop.\nUse bind_threads.")
+    _, inner = sch.split(fused(sch, summed), [None, threads])
+    name_result(sch, "round", "thread")
+    sch.bind(inner, axis)
     return inner
 
 
@@ -221,13 +226,7 @@ def spatial_and_summed(sch: BaseSchedule, block: BlockLike) -> tuple[list[LoopRV
     found, loops = sch.get(block), sch.get_loops(block)
     own = own_loops(sch.mod[loops[0].function], found) if loops else []
     count = next((n for n, loop in enumerate(reversed(own)) if loop.thread), len(own))
-    loops = loops[len(loops) - count :]
-    reduced = {var for axis in found.axes_of(AxisKind.REDUCE) for var in axis.value.vars}
-    return [loop for loop in loops if loop.var not in reduced], [loop for loop in loops if loop.var in reduced]
-
-
-def _fused(sch: BaseSchedule, loops: Sequence[LoopRV]) -> LoopRV:
-    return loops[0] if len(loops) == 1 else sch.fuse(*loops)
+    return by_kind(sch, block, loops[len(loops) - count :])
 
 
 def _launch_threads(sch: BaseSchedule, block: BlockLike) -> dict[str, int]:

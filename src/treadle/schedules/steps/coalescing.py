@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from treadle import dtype as dt
 from treadle.arith.analyzer import simplify
 from treadle.ir.expr import ONE, ZERO, Const, Expr, Load, SizeVar, Var, static
 from treadle.ir.stmt import AxisKind, Block
@@ -9,6 +10,8 @@ from treadle.ir.visit import substitute
 from treadle.schedules.context import block_loads, moving_axes, size
 
 _FAR = 1 << 40
+
+_VECTOR_BYTES = 16
 
 
 def first_step(load: Load, var: Var) -> int:
@@ -50,3 +53,8 @@ def has_whole_vectors(load: Load, var: Var, lanes: int) -> bool:
     """Whether `var` runs along rows that are a whole number of vectors long."""
     length = next((extent for extent in reversed(load.buffer.shape) if extent is not ONE), ONE)
     return first_step(load, var) == 1 and (static(length) or 1) % lanes == 0
+
+
+def vector_lanes(dtype: str) -> int:
+    """How many elements one thread loads at once."""
+    return min(_VECTOR_BYTES // dt.itemsize(dtype), 8)

@@ -1,12 +1,14 @@
 """What symbolic sizes are taken to be, where only speed depends on them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from treadle.arith.analyzer import simplify
+from treadle.errors import InputError
 from treadle.ir.expr import Const, Expr, SizeVar, Var, static
+from treadle.ir.graph import Graph
 from treadle.ir.visit import substitute
 
 TYPICAL_SIZE = 128
@@ -22,6 +24,14 @@ def typically(sizes: Mapping[str, int]) -> Iterator[None]:
         yield
     finally:
         _stated.reset(token)
+
+
+def require_sizes_of(graph: Graph, names: Collection[str]) -> None:
+    values = (*graph.params, *(result for binding in graph.all_bindings for result in binding.results)) if names else ()
+    known = sorted({var.name for value in values for size in value.shape for var in size.vars})
+    for name in names:
+        if _spelling(name) not in map(_spelling, known):
+            raise InputError(f"the model has no symbolic size named {name!r}; it has {', '.join(known) or 'none'}")
 
 
 def value_at(extent: Expr, others: int) -> int | None:

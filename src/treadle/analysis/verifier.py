@@ -16,7 +16,7 @@ from treadle.ir.expr import Buffer, Const, Expr, Var, conjunction, static
 from treadle.ir.graph import FRESH_SEED, Binding, Graph, KernelCall, TensorType
 from treadle.ir.module import Module
 from treadle.ir.printer import print_script
-from treadle.ir.stmt import SCHEDULED, Allocate, AxisKind, Block, For, PrimFunc, Stmt, Store
+from treadle.ir.stmt import SCHEDULED, Allocate, AxisKind, Block, Body, For, PrimFunc, Stmt, Store
 from treadle.ir.visit import blocks_in, bodies, same, substitute, walk
 
 DEEPEST_NESTING = 160  # lowering takes five of Python's 1,000 frames for each level
@@ -101,9 +101,9 @@ def _describe_race(loop: For, dependence: Dependence) -> str:
     return f"loop {loop.var.name} is bound to {loop.thread}, but has a race: {dependence}. {cure}"
 
 
-def first_race(func: PrimFunc) -> tuple[For, Dependence] | None:
-    """A loop whose iterations may run at once though they depend on each other."""
-    for stmt in walk(func.body):
+def first_race(func: PrimFunc, nests: Body | None = None) -> tuple[For, Dependence] | None:
+    """A loop, in all of the function or in these nests, whose iterations may run at once though they depend."""
+    for stmt in walk(func.body if nests is None else nests):
         if isinstance(stmt, For) and stmt.is_concurrent and (found := next(races(func, stmt, stmt.thread), None)):
             return stmt, found
     return None

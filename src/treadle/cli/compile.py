@@ -8,7 +8,7 @@ from treadle.cli.loading import load
 from treadle.cli.outputs import NAME_IT, is_stdout, print_files, require_output, size_of
 from treadle.cli.terminal import print_json
 from treadle.driver.export.seals import refuse_foreign
-from treadle.driver.saving import save
+from treadle.driver.model import save
 from treadle.runtime.artifact import writer_of
 
 _WRITER = b"treadle compile"

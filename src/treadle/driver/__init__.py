@@ -6,8 +6,8 @@ Running a model from the cache needs no IR, so the modules on that path import t
 from typing import TYPE_CHECKING, Any
 
 from treadle.driver.compiler import compile
+from treadle.driver.loading import load
 from treadle.driver.model import Model
-from treadle.driver.saving import load
 
 if TYPE_CHECKING:
     from treadle.driver.function import build

@@ -10,11 +10,11 @@ from typing import IO
 import numpy as np
 
 from treadle.driver.backends import backend_for
-from treadle.driver.background import Background
 from treadle.driver.manifest import ConstantRecord, KernelRecord, Manifest
 from treadle.driver.progress import Progress, no_progress
 from treadle.driver.scheduling import Scheduler
-from treadle.driver.unit import Packing, Unit, compile_unit
+from treadle.driver.unit import Job, Packing, Unit
+from treadle.driver.unit_pool import compile_units
 from treadle.driver.weights import WeightStore
 from treadle.ir.equality import fingerprint
 from treadle.ir.graph import Binding, Constant, Graph, KernelCall, Value
@@ -24,7 +24,7 @@ from treadle.ir.printer import print_script
 from treadle.ir.stmt import PrimFunc
 from treadle.lowering.graph.host import Host, host_for_graph
 from treadle.lowering.graph.launches import Launch, Place
-from treadle.lowering.graph.memory import storage_owners
+from treadle.lowering.graph.memory import constant_positions, storage_owners
 from treadle.runtime.artifact import Artifact, ArtifactWriter
 from treadle.runtime.pool import stored_pool
 
@@ -41,12 +41,6 @@ class Reused:
 def kernel_calls(graph: Graph) -> list[tuple[Binding, KernelCall]]:
     """In the order in which they are written, those in regions too."""
     return [(binding, binding.call) for binding in graph.all_bindings if isinstance(binding.call, KernelCall)]
-
-
-def constant_positions(func: PrimFunc, call: KernelCall, owners: Mapping[Value, Value]) -> tuple[int, ...]:
-    """The parameters to which a call passes constants, or views of them."""
-    fixed = {buffer for buffer, arg in zip(func.buffers, call.args) if isinstance(owners.get(arg, arg), Constant)}
-    return tuple(index for index, param in enumerate(func.params) if param in fixed)
 
 
 def host_for_records(
@@ -101,8 +95,9 @@ class Assembler:
             kernels=kernels,
             source_files=dict(source_files),
             pool=stored_pool(),
+            typical_sizes=dict(self._scheduler.typical_sizes),
         )
-        artifact = writer.finish(manifest, [host_code, *(unit.object_file() for unit in units)])
+        artifact = writer.finish(manifest, [host_code, *(unit.code.object_file() for unit in units)])
         return Artifact(artifact.manifest, artifact.objects, [*self._reused.weights, *artifact.weights])
 
     def _stored_args(self, call: KernelCall) -> list[Value]:
@@ -119,14 +114,9 @@ class Assembler:
                 groups.setdefault((digest(func), constants, len(call.args)), []).append(call.kernel)
 
         names = NameSupply(["main", *(unit.record["name"] for _, unit in self._reused.kernels.values())])
-        compiled: dict[str, tuple[Unit, Packing]] = {}
-        with Background(1) as compiler:
-            for done, ((_, constants, count), group) in enumerate(groups.items()):
-                self._progress("compiling kernels", done, len(groups))
-                name, func = names.fresh(group[0]), self._mod[group[0]]
-                compiled |= dict.fromkeys(group, compile_unit(name, func, constants, count, self._scheduler, compiler))
-        self._progress("compiling kernels", len(groups), len(groups))
-        return compiled
+        jobs = [Job(names.fresh(group[0]), self._mod[group[0]], *key[1:]) for key, group in groups.items()]
+        compiled = compile_units(jobs, self._scheduler, self._progress)
+        return {name: result for group, result in zip(groups.values(), compiled) for name in group}
 
     def _store_weights(self, store: WeightStore) -> tuple[list[KernelRecord], list[Unit]]:
         """Weights lie in the order in which the kernels read them."""

@@ -12,7 +12,7 @@ class Background(Executor):
     """Leaving its `with` block waits for the jobs, or after an exception such as Ctrl-C only for those that have begun.
 
     Python refuses to use a pool once the main thread has ended, though a server's other threads may live on, and the
-    system may refuse a thread. A job then runs at once.
+    system may refuse a thread. A job then runs at once, as it does with no `threads`.
     """
 
     def __init__(self, threads: int) -> None:
@@ -20,7 +20,7 @@ class Background(Executor):
         with suppress(RuntimeError):
             from concurrent.futures import ThreadPoolExecutor  # which can raise that too
 
-            self._pool = ThreadPoolExecutor(threads, "treadle-compiler")
+            self._pool = ThreadPoolExecutor(threads, "treadle-compiler") if threads else None
 
     def submit(self, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
         if self._pool:

@@ -7,15 +7,17 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, cast
 
 from treadle.driver import cache
 from treadle.driver.cache.keys import ModelEntry, model_entry
+from treadle.driver.extensions import Extensions
 from treadle.driver.garbage import collecting_seldom
 from treadle.driver.manifest import Manifest
-from treadle.driver.model import Model
+from treadle.driver.model import Model, best_of
 from treadle.driver.progress import Progress, no_progress
-from treadle.driver.saving import best_of
 from treadle.driver.scheduling import Scheduler
 from treadle.driver.slow_kernels import warn_of_slow_kernels
 from treadle.driver.sources import sources_of, without_sources
@@ -32,6 +34,8 @@ from treadle.target.precision import require_precision, warn_if_no_faster
 if TYPE_CHECKING:
     from treadle.ir.module import Module
     from treadle.schedules import Rule
+    from treadle.scheduling.intrinsics.registry import TensorIntrin
+    from treadle.target.devices import Device
 
 _LARGE_MODEL_BYTES = 8 << 20
 
@@ -48,30 +52,32 @@ def compile(
     progress: Progress | None = None,
     database: Any = None,
     rules: Sequence[Rule] = (),
+    device: Device | None = None,
+    intrinsics: Mapping[str, TensorIntrin] | None = None,
+    typical_sizes: Mapping[str, int] | None = None,
 ) -> Model:
     """Compiles an ONNX file, an `onnx.ModelProto` or a `Module` whose main is a graph.
 
     `shapes` fixes the shapes of inputs, and what stays symbolic is bound at each call. `outputs` names the tensors to
     return in place of the model's own. `progress(phase, done, total)` is called as the work goes on.
-    `database` is a tuning database or its path. `rules` are your own `schedules.Rule`s, tried before any others.
+    `typical_sizes` says, by name, what symbolic sizes usually are; only speed depends on it.
+    `database` is a tuning database or its path. `rules` are your own `schedules.Rule`s, tried before any others,
+    `device` is a `schedules.Device`, and `intrinsics` are `TensorIntrin`s by name: each for this model alone.
     Given a list of CPU targets, the model runs the best that this CPU can, and saves or exports them all.
     """
     if isinstance(target, Sequence) and not isinstance(target, str):
         targets = list(dict.fromkeys(map(as_target, target)))
         if not targets or (len(targets) > 1 and any(each.kind != "cpu" for each in targets)):
             raise TargetError(f'a list of targets needs at least one, and each of the kind "cpu"; it is {target!r}')
-        models = [
-            compile(model, each, shapes, threads, precision, outputs, progress, database, rules) for each in targets
-        ]
-        return best_of(models, Target().features)
-    resolved, threads = as_target(target), choose_threads(threads)
+        options = shapes, threads, precision, outputs, progress, database, rules, device, intrinsics, typical_sizes
+        return best_of([compile(model, each, *options) for each in targets], Target().features)
+    extensions = Extensions.of(rules, device, intrinsics)
+    resolved, threads = extensions.on(as_target(target)), choose_threads(threads)
     if progress and not callable(progress):
         raise InputError(f"progress is a function of (phase, done, total), not {progress!r}")
     require_precision(precision)
     warn_if_no_faster(precision, resolved)
-    if not isinstance(rules, Sequence):
-        raise InputError(f"rules is a list of schedules.Rule(name, matches, schedule), not {rules!r}")
-    scheduler = Scheduler(resolved, threads, precision, database, tuple(rules))
+    scheduler = Scheduler(resolved, threads, precision, database, extensions, _checked_sizes(typical_sizes))
     _require_uncompiled(model)
     if DEFINITIONS:  # a user's operators are not in the file, so the cache must go by the imported module
         model, shapes, outputs = as_module(model, shapes, outputs), None, None
@@ -85,7 +91,16 @@ def compile(
             release_free_memory()
     warn_of_slow_kernels(cast(Manifest, artifact.manifest))
     sources = sources_of(model, artifact.manifest["source_files"], database)
-    return Model(artifact, threads, sources=sources, rules=scheduler.rules)
+    return Model(artifact, threads, sources=sources, extensions=extensions)
+
+
+def _checked_sizes(sizes: Any) -> dict[str, int]:
+    def is_size(name: Any, value: Any) -> bool:
+        return isinstance(name, str) and isinstance(value, Integral) and 0 < int(value) < 2**31
+
+    if not (sizes is None or (isinstance(sizes, Mapping) and all(starmap(is_size, sizes.items())))):
+        raise InputError(f'typical_sizes are positive whole numbers by name, as in {{"length": 384}}, not {sizes!r}')
+    return {name: int(value) for name, value in (sizes or {}).items()}
 
 
 @collecting_seldom()
@@ -93,6 +108,7 @@ def compile(
 def _compile(
     model: Any, scheduler: Scheduler, shapes: Any, outputs: Any, entry: ModelEntry | None, progress: Progress
 ) -> Artifact:
+    from treadle.analysis.typical import require_sizes_of, typically
     from treadle.driver.assembler import Assembler
     from treadle.frontend.onnx.files import ModelFile
     from treadle.passes.pipeline import get_pipeline
@@ -105,7 +121,9 @@ def _compile(
     path, digests = entry.path if entry else None, file.external_digests if file else {}
     progress("importing", 1, 1)
     progress("optimizing", 0, 1)
-    mod = get_pipeline(scheduler.target, scheduler.precision, scheduler.rules)(mod)
+    require_sizes_of(mod["main"], scheduler.typical_sizes)
+    with typically(scheduler.typical_sizes), scheduler.extensions.naming_intrinsics():
+        mod = get_pipeline(scheduler.target, scheduler.precision, scheduler.extensions.rules)(mod)
     progress("optimizing", 1, 1)
     assembler = Assembler(mod, scheduler, progress)
     return cache.store(path, lambda output: assembler.write(output, digests))

@@ -47,12 +47,12 @@ class Timing:
 class Function:
     """A compiled function. It takes the `PrimFunc`'s parameters, and writes its results to the arrays among them."""
 
-    def __init__(self, func: PrimFunc, target: Target, name: str, threads: int, optimize: bool = True) -> None:
+    def __init__(self, func: PrimFunc, target: Target, name: str, threads: int) -> None:
         self.name, self.target, self._func = name, target, func
         backend = backend_for(target)
         self.lowered = backend.lower(func)
         host = host_for_func(self.lowered, name)
-        self._program = backend.program([backend.translate(host.functions, optimize)()], host.signature, threads)
+        self._program = backend.program([backend.translate(host.functions)()], host.signature, threads)
 
     def __call__(self, *args: Any) -> None:
         self._program.run(self._program.prepare(args))

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Generic, Protocol, SupportsIndex, TypeVar, cast
 
 from treadle.driver.backends import backend_for
+from treadle.driver.extensions import NO_EXTENSIONS, Extensions
 from treadle.driver.function import source_code
 from treadle.driver.manifest import ConstantRecord, KernelRecord, Manifest, parse_script
 from treadle.driver.weights import stored_constant
@@ -27,10 +28,10 @@ from treadle.target import Target
 class Contents:
     """An artifact, read as IR."""
 
-    def __init__(self, artifact: Artifact) -> None:
-        self.artifact = artifact
+    def __init__(self, artifact: Artifact, extensions: Extensions = NO_EXTENSIONS) -> None:
+        self.artifact, self.extensions = artifact, extensions
         self.manifest = cast(Manifest, artifact.manifest)
-        self.target = Target(self.manifest["target"])
+        self.target = extensions.on(Target(self.manifest["target"]))
 
     @cached_property
     def kernels(self) -> ByKernel[Kernel]:
@@ -81,13 +82,13 @@ class Kernel:
     @cached_property
     def scheduled(self) -> PrimFunc:
         """The function after `trace`."""
-        return replay(self.trace, self.func)
+        return self.replay(self.trace)
 
     @cached_property
     def portable(self) -> PrimFunc:
         """`scheduled`, but with loops in place of AMX's intrinsics, since C has no tile registers."""
         kept = tuple(step for step in self.trace if not (step.name == "tensorize" and Strip.named(step.args[1])))
-        return self.scheduled if len(kept) == len(self.trace) else replay(Trace(kept), self.func)
+        return self.scheduled if len(kept) == len(self.trace) else self.replay(Trace(kept))
 
     @cached_property
     def lowered(self) -> PrimFunc:
@@ -99,11 +100,15 @@ class Kernel:
         running = hoist_constants(self.portable if kind == "c" else self.scheduled, self._unit["constants"]).kernel
         return source_code(running, name or self.name, self._contents.target, kind)
 
+    def replay(self, trace: Trace) -> PrimFunc:
+        """`func` after another trace."""
+        self.apply_trace(sch := BaseSchedule(self.func), trace)
+        return sch.mod["main"]
 
-def replay(trace: Trace, func: PrimFunc) -> PrimFunc:
-    sch = BaseSchedule(func)
-    trace.apply_to_schedule(sch)
-    return sch.mod["main"]
+    def apply_trace(self, sch: Any, trace: Trace | None = None) -> None:
+        """Takes the steps of its trace on a schedule of `func`. They may name intrinsics that `compile` was given."""
+        with self._contents.extensions.naming_intrinsics():
+            (self.trace if trace is None else trace).apply_to_schedule(sch)
 
 
 class _Named(Protocol):

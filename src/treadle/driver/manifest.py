@@ -68,6 +68,7 @@ class Manifest(TypedDict):
     """The digests of the model's external weight files, by their paths from its folder. None if one was not read."""
     pool: dict[str, str]
     """The compiled thread pool, which spares a process that only loads models from starting LLVM."""
+    typical_sizes: NotRequired[dict[str, int]]
 
 
 def precision_of(manifest: Mapping[str, Any]) -> str:
@@ -89,3 +90,21 @@ def parse_script(text: str, constants: dict[str, Constant] | None = None) -> Any
     from treadle.script.parser import parse_stored
 
     return parse_stored(text, constants)
+
+
+def require_describable(manifest: Mapping[str, Any]) -> None:
+    """A model reads these only on demand, which would be too late to name the file."""
+    texts: list[object] = []
+    for kernel in manifest["kernels"]:
+        unit = manifest["units"][kernel["unit"]]
+        texts += (kernel["name"], *kernel["ops"], *kernel["nodes"], unit["name"], unit["origin"])
+        texts += (unit.get("rule") or "", unit.get("printed", ""), *unit.get("warnings", ()))
+        texts += (name for name, (_, (_, *_)) in unit.get("choices", {}).items())
+    for parameter in manifest["signature"]["parameters"]:
+        texts += (
+            parameter["name"],
+            parameter["dtype"],
+            *(size for size in parameter["shape"] if type(size) is not int),
+        )
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError("the name of a kernel, a parameter or a size is not text")

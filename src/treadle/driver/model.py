@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.driver.backends import backend_for
-from treadle.driver.manifest import launch_labels, precision_of
-from treadle.errors import InputError
+from treadle.driver.extensions import NO_EXTENSIONS, Extensions
+from treadle.driver.manifest import launch_labels, precision_of, require_describable
+from treadle.errors import InputError, ModelError, TargetError
 from treadle.platform import linux
-from treadle.runtime.artifact import Artifact, write_artifacts
-from treadle.runtime.files import as_path
+from treadle.runtime.artifact import Artifact, holds_artifacts, map_artifacts, write_artifacts
+from treadle.runtime.files import as_path, require_writable, writing
 from treadle.runtime.pool import adopt_pool
 from treadle.runtime.program import ALLOCATE, Call
 from treadle.runtime.signature import Signature
@@ -27,8 +28,9 @@ if TYPE_CHECKING:
     from treadle.driver.profile import Profile
     from treadle.ir.module import Module
     from treadle.ir.stmt import PrimFunc
-    from treadle.schedules import Rule
     from treadle.scheduling.schedule import BaseSchedule
+
+_PICKLED = "the pickled model"
 
 
 class Model:
@@ -43,13 +45,13 @@ class Model:
         threads: int,
         alternatives: Sequence[Artifact] = (),
         sources: Sequence[Path] = (),
-        rules: Sequence[Rule] = (),
+        extensions: Extensions = NO_EXTENSIONS,
     ) -> None:
         self._sources = tuple(sources)  # the files that it was made from, which it never writes over
-        self._rules = tuple(rules)
+        self._extensions = extensions
         self._artifact, self._artifacts = artifact, (artifact, *alternatives)
         adopt_pool(artifact.manifest.get("pool"))
-        self.target, self.threads = Target(artifact.manifest["target"]), threads
+        self.target, self.threads = extensions.on(Target(artifact.manifest["target"])), threads
         self.precision: str = precision_of(artifact.manifest)
         signature = Signature.from_json(artifact.manifest["signature"])
         self.inputs, self.outputs = signature.inputs, signature.outputs
@@ -67,12 +69,10 @@ class Model:
         return f"<Model ({inputs}) -> ({outputs}), {len(self.kernels)} kernels>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from treadle.driver.saving import from_bytes
-
         with linux.memory_file() as file:
             write_artifacts(file, self._artifacts)
             file.seek(0)
-            return from_bytes, (file.read(), self.threads)
+            return _from_bytes, (file.read(), self.threads)
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -93,7 +93,7 @@ class Model:
     def _contents(self) -> Contents:
         from treadle.driver.kernels import Contents
 
-        return Contents(self._artifact)
+        return Contents(self._artifact, self._extensions)
 
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, np.ndarray]:
         """The outputs by name, in order. Those named in `out` are written to the arrays there, and the rest are new."""
@@ -123,7 +123,7 @@ class Model:
         """
         from treadle.driver.replacement import replace_kernel
 
-        return self._changed(replace_kernel(self._contents, name, schedule, self.threads, self._rules))
+        return self._changed(replace_kernel(self._contents, name, schedule, self.threads))
 
     def with_choices(self, name: str, choices: Mapping[str, Any]) -> Model:
         """A model in which the kernel `name` is scheduled again, with these values for some of its `choices`.
@@ -132,15 +132,13 @@ class Model:
         """
         from treadle.driver.replacement import replace_choices
 
-        return self._changed(replace_choices(self._contents, name, choices, self.threads, self._rules))
+        return self._changed(replace_choices(self._contents, name, choices, self.threads))
 
     def _changed(self, artifact: Artifact) -> Model:
-        return Model(artifact, self.threads, sources=self._sources, rules=self._rules)
+        return Model(artifact, self.threads, sources=self._sources, extensions=self._extensions)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one file for `treadle.load`. It replaces an earlier one at once, even while that is in use."""
-        from treadle.driver.saving import save
-
         save(self, as_path(path))
 
     def export_library(self, path: str | os.PathLike, name: str | None = None) -> list[Path]:
@@ -180,6 +178,41 @@ class Model:
                     raise InputError(f"the shape of {name!r} depends on data, so it cannot be in `out`; leave it out")
                 outputs[positions[name]] = out[name]
         return self._program.prepare([*(feeds[name] for name in self._input_names), *outputs])
+
+
+def save(model: Model, path: Path, writer: bytes = b"") -> None:
+    """A model may be saved over the saved model that it was loaded from, but over none of its other sources."""
+    require_writable(path, [source for source in model._sources if not holds_artifacts(source)])
+    with writing(path, wait_for_reader=False) as file:
+        write_artifacts(file, model._artifacts, writer)
+
+
+def _from_bytes(data: bytes, threads: int) -> Model:
+    """The reverse of pickling. The model keeps its code, unless it has come to a CPU that cannot run that."""
+    with linux.memory_file() as file:
+        file.write(data)
+        models = models_of(map_artifacts(file, _PICKLED), _PICKLED, threads, [])
+    features, first = Target().features, models[0].target.features
+    return best_of(models, first if first <= features else features)
+
+
+def best_of(models: Sequence[Model], features: frozenset[str]) -> Model:
+    """The model that uses most of these features and no others, else the first. It keeps the code of the rest."""
+    usable = [model for model in models if model.target.features <= features]
+    best = max(usable or models[:1], key=lambda model: len(model.target.features))
+    others: list[Artifact] = [model._artifact for model in models if model is not best]
+    return Model(best._artifact, best.threads, others, best._sources, best._extensions) if others else best
+
+
+def models_of(artifacts: Sequence[Artifact], name: str, threads: int, sources: Sequence[Path]) -> list[Model]:
+    try:
+        for artifact in artifacts:
+            require_describable(artifact.manifest)
+        return [Model(artifact, threads, sources=sources) for artifact in artifacts]
+    except TargetError as error:
+        raise TargetError(f"{name} is for a target that this Treadle does not know ({error}); upgrade it") from None
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"{name} does not describe a model ({error!r:.200}); compile it again") from None
 
 
 def _require_names(argument: str, arrays: Any, role: str, names: Sequence[str]) -> None:

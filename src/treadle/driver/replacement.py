@@ -11,10 +11,10 @@ from treadle.database.traces import require_same_parameters
 from treadle.driver import cache
 from treadle.driver.assembler import Assembler, Reused, kernel_calls
 from treadle.driver.function import only_function
-from treadle.driver.kernels import Contents, Kernel, replay
+from treadle.driver.kernels import Contents, Kernel
 from treadle.driver.manifest import parse_script, precision_of
 from treadle.driver.scheduling import Scheduler
-from treadle.driver.unit import Unit
+from treadle.driver.unit import Code, Unit
 from treadle.errors import ScheduleError
 from treadle.ir.equality import structural_equal
 from treadle.ir.graph import Graph, Value
@@ -22,15 +22,12 @@ from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
 from treadle.platform.linux import default_float_mode
 from treadle.runtime.artifact import Artifact
-from treadle.schedules import Rule
 from treadle.schedules.choices import require_chosen
 from treadle.scheduling.schedule import BaseSchedule
 
 
 @default_float_mode()
-def replace_kernel(
-    contents: Contents, name: str, schedule: BaseSchedule | Module | PrimFunc, threads: int, rules: Sequence[Rule]
-) -> Artifact:
+def replace_kernel(contents: Contents, name: str, schedule: BaseSchedule | Module | PrimFunc, threads: int) -> Artifact:
     old: Kernel = contents.kernels[name]
     name, source = old.name, schedule.mod if isinstance(schedule, BaseSchedule) else schedule
     known_as, func = (name, source[name]) if isinstance(source, Module) and name in source else only_function(source)
@@ -39,11 +36,11 @@ def replace_kernel(
     verify(func)
     mod = contents.mod.with_func(name, with_edge_cases(func).with_attr("fused_ops", old.ops))
     _verify_with_its_call(mod, name)
-    assembler = Assembler(mod, replace(_scheduler(contents, threads), rules=rules), reused=_all_but(contents, name))
+    assembler = Assembler(mod, _scheduler(contents, threads), reused=_all_but(contents, name))
     if isinstance(schedule, BaseSchedule) and func.is_scheduled:
         # The trace is worth showing only if it is the whole way from the old function to the new.
         with suppress(ScheduleError):
-            if structural_equal(replay(schedule.trace, old.func), func):
+            if structural_equal(old.replay(schedule.trace), func):
                 record = assembler.compiled[name][0].record
                 record["original"], record["trace"] = old.func.script(wrap=False), schedule.trace.as_json()
                 record["printed"] = str(schedule.trace)
@@ -51,9 +48,7 @@ def replace_kernel(
 
 
 @default_float_mode()
-def replace_choices(
-    contents: Contents, name: str, choices: Mapping[str, Any], threads: int, rules: Sequence[Rule]
-) -> Artifact:
+def replace_choices(contents: Contents, name: str, choices: Mapping[str, Any], threads: int) -> Artifact:
     """The kernel's earlier choices stay, as long as they are still among the options."""
     old: Kernel = contents.kernels[name]
     if not isinstance(choices, Mapping):
@@ -61,7 +56,7 @@ def replace_choices(
     if old.origin != "default":
         raise ScheduleError(f"{old.name} has a {old.origin} schedule, which has no choices; change it with with_kernel")
     earlier = {key: choice.value for key, choice in old.choices.items() if choice.value != choice.options[0]}
-    scheduler = replace(_scheduler(contents, threads), rules=rules, choices={**earlier, **choices})
+    scheduler = replace(_scheduler(contents, threads), choices={**earlier, **choices})
     assembler = Assembler(contents.mod, scheduler, reused=_all_but(contents, old.name))
     artifact = cache.store(None, lambda file: assembler.write(file, {}))
     new: Kernel = Contents(artifact).kernels[old.name]
@@ -81,7 +76,8 @@ def replace_outputs(contents: Contents, outputs: Sequence[Value], threads: int) 
 
 
 def _scheduler(contents: Contents, threads: int) -> Scheduler:
-    return Scheduler(contents.target, threads, precision_of(contents.manifest))
+    precision, sizes = precision_of(contents.manifest), contents.manifest.get("typical_sizes", {})
+    return Scheduler(contents.target, threads, precision, None, contents.extensions, sizes)
 
 
 def _verify_with_its_call(mod: Module, name: str) -> None:
@@ -92,6 +88,6 @@ def _verify_with_its_call(mod: Module, name: str) -> None:
 
 def _all_but(contents: Contents, name: str | None) -> Reused:
     records = zip(contents.manifest["units"], contents.artifact.objects[1:])
-    units = [Unit(record, code, parse_script(record["interface"])) for record, code in records]
+    units = [Unit(record, Code(code), parse_script(record["interface"])) for record, code in records]
     kernels = {k["name"]: (k, units[k["unit"]]) for k in contents.manifest["kernels"] if k["name"] != name}
     return Reused(kernels, contents.constants, contents.artifact.weights)

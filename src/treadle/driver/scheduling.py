@@ -8,14 +8,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from treadle.driver.extensions import NO_EXTENSIONS, Extensions
 from treadle.target import Target
 from treadle.target.registered import is_customized
 
 if TYPE_CHECKING:
     from treadle.database.store import Row
     from treadle.ir.stmt import PrimFunc
-    from treadle.schedules import Report, Rule
+    from treadle.schedules import Report
     from treadle.scheduling.schedule import BaseSchedule
+
+
+@dataclass(frozen=True)
+class _Records:
+    """A database that has been read."""
+
+    rows: list[Row]
+    allow_unsafe: bool
 
 
 @dataclass(frozen=True)
@@ -26,22 +35,34 @@ class Scheduler:
     threads: int
     precision: str = "float32"
     database: Any = None
-    rules: Sequence[Rule] = ()
+    extensions: Extensions = NO_EXTENSIONS
+    typical_sizes: Mapping[str, int] = field(default_factory=dict)
     choices: Mapping[str, Any] = field(default_factory=dict)
 
     def fingerprint(self) -> str | None:
         """Of all that its choices depend on, the target and Treadle's source aside. None if that cannot be known."""
         rows = self._rows
-        if self.rules or self.choices or is_customized(self.target):
+        if self.extensions or self.choices or is_customized(self.target):
             return None
         if any('"tensorize"' in str(row.trace) for row in rows):  # the record has only the intrinsic's name
             return None
-        if not rows:
-            return self.precision
-        return hashlib.sha256(ascii((self.precision, self.threads, self._allow_unsafe, rows)).encode()).hexdigest()
+        tuning = (self.threads, self._allow_unsafe, rows) if rows else ()
+        return hashlib.sha256(ascii((self.precision, sorted(self.typical_sizes.items()), tuning)).encode()).hexdigest()
+
+    def for_workers(self) -> Scheduler | None:
+        """One that schedules alike in another process. None if users' code has a say."""
+        if self.fingerprint() is None:
+            return None
+        return replace(self, database=_Records(self._rows, self._allow_unsafe))
 
     def schedule(self, func: PrimFunc, constants: Sequence[int]) -> tuple[BaseSchedule, str, Report]:
         """The schedule, its origin and what to say of it. The parameters at the positions `constants` are constant."""
+        from treadle.analysis.typical import typically
+
+        with typically(self.typical_sizes), self.extensions.naming_intrinsics():
+            return self._schedule(func, constants)
+
+    def _schedule(self, func: PrimFunc, constants: Sequence[int]) -> tuple[BaseSchedule, str, Report]:
         from treadle.schedules.default import open_context, schedule_pending
         from treadle.schedules.review import review_as_it_is
         from treadle.schedules.table import UserRules
@@ -58,13 +79,16 @@ class Scheduler:
             if found := select(self._rows, workload, self._allow_unsafe):
                 return found[1], "database", review_as_it_is(found[1].mod["main"], self.target, constants)
         ctx = replace(open_context(sch, self.target, constants=constants), wanted=self.choices)
-        return sch, "default", schedule_pending(ctx, UserRules.of(self.target, self.rules), {}, is_whole=True)
+        users = UserRules.of(self.target, self.extensions.rules)
+        return sch, "default", schedule_pending(ctx, users, {}, is_whole=True)
 
     @cached_property
     def _rows(self) -> list[Row]:
         """Read once, so that the fingerprint is that of the records used even while a tuner adds more."""
         if self.database is None:
             return []
+        if isinstance(self.database, _Records):
+            return self.database.rows
         from treadle.database.store import Store
 
         return Store(self.database, create=False).usable_rows(target=str(self.target), precision=self.precision)

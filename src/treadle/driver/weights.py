@@ -51,9 +51,9 @@ class WeightStore:
         if packing.native is None:
             return []
         constants = {index: arg for index, arg in enumerate(args) if isinstance(arg, Constant)}
-        sources = zip(packing.sources, packing.native.lowered.buffers)
+        sources = [constants[index].numpy().reshape(_shape(buffer)) for index, buffer in packing.sources.items()]
         arrays = [np.zeros(_shape(buffer), dt.to_numpy(buffer.dtype)) for buffer in packing.prepared]
-        packing.native(*(constants[index].numpy().reshape(_shape(buffer)) for index, buffer in sources), *arrays)
+        packing.native.run(packing.native.prepare([*sources, *arrays]))
         places = dict(zip(packing.prepared, map(self._add, arrays)))
         for buffer, (index, script) in packing.unpackers.items():
             if constants[index] not in self._records:

@@ -83,7 +83,7 @@ def _unit(model: Model, kernel: Kernel) -> dict[str, Any]:
         name: {"text": STAGES[name](kernel), "language": language_of(name, model.target)} for name in _SHOWN_STAGES
     }
     lines, edits = stages["func"]["text"].split("\n"), []
-    for taken in take_steps(kernel.trace, kernel.func):
+    for taken in take_steps(kernel.apply_trace, kernel.func):
         after = lines if taken.after is taken.before else taken.after["main"].script().split("\n")
         edits.append(_edits(lines, after))
         lines = after

@@ -38,9 +38,9 @@ def schedule_tree(source: BaseSchedule | Kernel | PrimFunc | Module, func_name: 
     steps: list[TakenStep] = []
     preferred: list[str] = []
     if isinstance(source, Kernel):
-        steps, mod = take_steps(source.trace, source.func), Module({"main": source.func})
+        steps, mod = take_steps(source.apply_trace, source.func), Module({"main": source.func})
     elif isinstance(source, BaseSchedule):
-        steps, mod = take_steps(source.trace, source.original), source.original
+        steps, mod = take_steps(source.trace.apply_to_schedule, source.original), source.original
         changed = [name for name in mod if source.mod[name] is not mod[name]]
         preferred = [source.func_working_on] if source.func_working_on else changed
     elif isinstance(source, PrimFunc | Module):

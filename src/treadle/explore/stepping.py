@@ -1,5 +1,6 @@
 """Replaying a trace one step at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,6 @@ from treadle.ir.module import Module
 from treadle.ir.stmt import PrimFunc
 from treadle.scheduling.handles import Step
 from treadle.scheduling.schedule import BaseSchedule
-from treadle.scheduling.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class TakenStep:
     after: Module
 
 
-def take_steps(trace: Trace, start: Module | PrimFunc) -> list[TakenStep]:
+def take_steps(apply_trace: Callable[[Any], None], start: Module | PrimFunc) -> list[TakenStep]:
     watcher = _Watcher(BaseSchedule(start))
-    trace.apply_to_schedule(watcher)
+    apply_trace(watcher)
     return watcher.taken
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from treadle.ir.graph import Binding, Constant, Graph, KernelCall, OpCall, Value
 from treadle.ir.module import Module
+from treadle.lowering.graph.memory import constant_positions, storage_owners
 from treadle.passes.fusion.legalization import fuse_and_legalize
 from treadle.schedules.default import open_context
 from treadle.schedules.inlining import inline_cheap_stages
@@ -23,10 +24,10 @@ def is_claimed(
     params = tuple(arg for arg in dict.fromkeys(call.args) if not isinstance(arg, Constant))
     names = tuple(result.name for result in results)
     mod = fuse_and_legalize(Module({"main": lay_out(Graph(params, (Binding(results, call),), results, names))}))
+    owners = storage_owners(mod["main"])
     for launch in (binding.call for binding in mod["main"].bindings if isinstance(binding.call, KernelCall)):
         func = mod[launch.kernel]
-        fixed = [func.params.index(at) for at, arg in zip(func.buffers, launch.args) if isinstance(arg, Constant)]
-        ctx = open_context(BaseSchedule(func), target, constants=fixed)
+        ctx = open_context(BaseSchedule(func), target, constants=constant_positions(func, launch, owners))
         inline_cheap_stages(ctx)
         sums = [handle for handle in ctx.pending if ctx.block(handle).init]
         apply_rules(ctx, rules)

@@ -30,7 +30,6 @@ from treadle.platform.linux import default_float_mode
 from treadle.schedules.rules import Rule
 from treadle.schedules.table import UserRules
 from treadle.target import Target, as_target
-from treadle.target.devices import device_of
 from treadle.target.precision import require_precision
 
 
@@ -44,22 +43,22 @@ def get_pipeline(
     """
     resolved = as_target(target)
     require_precision(precision)
-    return partial(_run, resolved, precision, UserRules.of(resolved, rules).given)
+    return partial(_run, resolved, precision, UserRules.of(resolved, rules))
 
 
 @within_the_stack()
 @default_float_mode()
-def _run(target: Target, precision: str, rules: Iterable[Rule], mod: Module) -> Module:
+def _run(target: Target, precision: str, users: UserRules, mod: Module) -> Module:
     if not isinstance(mod, Module):
         raise InputError(f"a pipeline takes a Module, such as from_onnx gives, not a {type(mod).__name__}")
-    for transform in _graph_passes(target, precision, UserRules.of(target, rules)):
+    for transform in _graph_passes(target, precision, users):
         mod = run_pass(getattr(transform, "func", transform).__name__, partial(_on_graphs, transform), mod)
-    grouping = partial(fuse_where, device_of(target).fuse)
+    grouping = partial(fuse_where, target.description.fuse)
     return run_pass("fuse_and_legalize", partial(fuse_and_legalize, grouping=grouping), mod)
 
 
 def _graph_passes(target: Target, precision: str, users: UserRules) -> Iterator[Callable[[Graph], Graph]]:
-    lay_out = keep_channels_first if device_of(target).layout == "NCHW" else choose_layout
+    lay_out = keep_channels_first if target.description.layout == "NCHW" else choose_layout
     claimed = partial(is_claimed, users, target, lay_out)
     has_dots = target.kind == "cpu" and "sse2" in target.features
     yield eliminate_dead_code

@@ -23,12 +23,13 @@ from treadle.schedules.steps.gpu import (
     sum_across_threads,
     tile_threads,
 )
-from treadle.target.devices import register_device
+from treadle.target.devices import Device, register_device
 
 __all__ = [
     "KINDS",
     "Choice",
     "Context",
+    "Device",
     "Report",
     "Rule",
     "apply",

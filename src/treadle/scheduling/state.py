@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from random import Random
 from typing import Any, NamedTuple, Self
 
+from treadle.analysis.accesses import footprint
 from treadle.analysis.edge_cases import with_edge_cases
 from treadle.analysis.naming import naming_faults
 from treadle.analysis.verifier import first_race, verify
 from treadle.ir.module import Module
-from treadle.ir.stmt import SCHEDULED, Allocate, Block, For, Let, PrimFunc
+from treadle.ir.stmt import SCHEDULED, Allocate, Block, Body, For, Let, PrimFunc
 from treadle.scheduling.handles import AT_ROOT, INLINED, BlockLike, BlockRV, ExprRV, Handle, LoopRV
 from treadle.scheduling.index_map import IndexMap
 from treadle.scheduling.primitives.buffers import leading_allocations, without_false_declarations
@@ -145,7 +146,7 @@ class ScheduleState:
         old, new = self.mod[function], without_false_declarations(new)
         _require_visible_names(new)
         if moves_work:
-            _require_no_race(new)
+            _require_no_race(old, new)
         if self._debug:
             verify(new)
         for nest in set(old.body) - set(new.body):  # only consulted for those that are not found again
@@ -165,12 +166,23 @@ def _require_visible_names(func: PrimFunc) -> None:
             raise Refusal(f"afterwards {fault}", stmt, "Define it at the top of the function, or inside its block.")
 
 
-def _require_no_race(func: PrimFunc) -> None:
+def _require_no_race(old: PrimFunc, func: PrimFunc) -> None:
     """Work that moved has not made a parallel loop into a race."""
     has_threads = any(isinstance(stmt, For) and stmt.is_concurrent for stmt in statements(func.body))
-    if has_threads and (race := first_race(func)):
+    if has_threads and (race := first_race(func, _affected_nests(old, func))):
         reason = f"loop {race[0].var.name} runs its iterations at once, and then {race[1]}"
         raise Refusal(reason, race[0], "Mark loops as parallel or vectorised last.")
+
+
+def _affected_nests(old: PrimFunc, new: PrimFunc) -> Body:
+    """Those that changed, and those that write a buffer which one of them uses: it may no longer be private."""
+    changed = {*old.body} ^ {*new.body}
+    if old.params != new.params or not all(isinstance(stmt, For | Block | Allocate) for stmt in changed):
+        return new.body
+    accesses = [access for each in footprint(new).by_buffer.values() for access in each]
+    used = {access.buffer for access in accesses if access.site.path[0] in changed}
+    affected = changed | {access.site.path[0] for access in accesses if access.is_write and access.buffer in used}
+    return tuple(stmt for stmt in new.body if stmt in affected)
 
 
 def _marked(old: PrimFunc, new: PrimFunc) -> PrimFunc:

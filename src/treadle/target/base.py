@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -12,6 +11,7 @@ from treadle import dtype as dt
 from treadle.errors import TargetError
 from treadle.platform import linux
 from treadle.target.costs import Costs
+from treadle.target.devices import DEVICES, Device, require_device_name
 from treadle.target.x86 import FEATURES, host_features, implied
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "popcnt")
@@ -51,6 +51,7 @@ class Target:
     """The name that schedules are registered under."""
     fast_products: bool
     costs: Costs
+    _described: Device | None = field(default=None, compare=False, kw_only=True)
 
     _COSTS: ClassVar[type[Costs]] = Costs
     _OPTIONS: ClassVar[tuple[str, ...]] = ("isa", "features", *_NUMBERS, "device", "fast_products")
@@ -74,9 +75,8 @@ class Target:
             object.__setattr__(self, name, value)
 
     def _fields(self, kind: str, options: dict[str, Any]) -> dict[str, Any]:
-        device = options.get("device")
-        if device is not None and not (isinstance(device, str) and re.fullmatch(r"[A-Za-z0-9_.-]+", device)):
-            raise TargetError(f"a device's name is made of letters, digits, '_', '.' and '-', not {device!r}")
+        if (device := options.get("device")) is not None:
+            require_device_name(device)
         features = _choose_features(options.get("isa"), options.get("features", ()))
         is_arm = features == _NEON
         fields = {
@@ -99,6 +99,18 @@ class Target:
     def architecture(self) -> str:
         """Either "x86_64" or "aarch64"."""
         return self.triple.partition("-")[0]
+
+    @property
+    def description(self) -> Device:
+        """What the user has said of its device."""
+        return self._described or DEVICES.get(self.device) or Device(self.device or self.kind)
+
+    def with_device(self, device: Device) -> Target:
+        if self.device not in (None, device.name):
+            raise TargetError(f"the target names the device {self.device!r}, but the one given is {device.name!r}")
+        target = Target(str(self), device=device.name)
+        object.__setattr__(target, "_described", device)
+        return target
 
     def lanes(self, dtype: str) -> int:
         """How many elements fill a vector."""

@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import TargetError
-from treadle.target import Target
 
 Fusion = bool | Callable[[tuple[str, ...]], bool]
 Paths = str | os.PathLike | Iterable[str | os.PathLike]
@@ -18,19 +16,42 @@ Paths = str | os.PathLike | Iterable[str | os.PathLike]
 _LAYOUTS = ("NHWC", "NCHW")
 
 
-@dataclass(frozen=True)
 class Device:
-    """`include` has the headers as the C names them, and `folders` are where they are on this machine."""
+    """The device of `target="c --device=name"`, for `compile(device=)`.
 
-    layout: str = "NHWC"
-    fuse: Fusion = True
-    scopes: Mapping[str, int | None] = field(default_factory=dict)
-    include: tuple[str, ...] = ()
-    folders: tuple[Path, ...] = ()
-    sources: tuple[Path, ...] = ()
+    `layout` is that of the images that convolutions and pools get: "NHWC" or "NCHW". `fuse` is whether operators may
+    share a kernel, or a function that says so of their names, such as `("matmul", "add", "nn.relu")`. `scopes` names
+    the device's own memories, each with its size in bytes if that is to be checked. `include` are the headers that
+    declare its C functions; with none, prototypes are inferred from the calls. `sources` are the C files or libraries
+    that define those functions on this machine, which are needed only to call the code here.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        layout: str = "NHWC",
+        fuse: Fusion = True,
+        scopes: Mapping[str, int | None] | Iterable[str] = (),
+        include: Paths = (),
+        sources: Paths = (),
+    ) -> None:
+        require_device_name(name)
+        if layout not in _LAYOUTS:
+            raise TargetError(f"there is no layout {layout!r}; the layouts are {', '.join(_LAYOUTS)}")
+        if not (isinstance(fuse, bool) or callable(fuse)):
+            raise TargetError(f"fuse is True, False or a function of a tuple of operators' names, not {fuse!r}")
+        self.name, self.layout, self.fuse, self.scopes = name, layout, fuse, _capacities(scopes)
+        headers = _paths("include", include)
+        # The headers as the C names them, and where they are on this machine.
+        self.include = tuple(header.name if header.is_absolute() else header.as_posix() for header in headers)
+        self.folders = tuple(dict.fromkeys(header.parent if header.is_absolute() else Path.cwd() for header in headers))
+        for header in self.include:
+            if not re.fullmatch(r"[\w.+/ -]+", header):
+                raise TargetError(f"C cannot include {header!r}; a header's name has letters, digits and . _ + - /")
+        self.sources = tuple(path.absolute() for path in _paths("sources", sources))
 
 
-_devices: dict[str | None, Device] = {}
+DEVICES: dict[str | None, Device] = {}
 
 
 def register_device(
@@ -41,33 +62,15 @@ def register_device(
     include: Paths = (),
     sources: Paths = (),
 ) -> None:
-    """Describes the device of `target="c --device=name"`, in place of any earlier description.
+    """Makes a `Device` hold for the whole process, in place of any earlier one of its name."""
+    DEVICES[name] = Device(name, layout, fuse, scopes, include, sources)
 
-    `layout` is that of the images that convolutions and pools get: "NHWC" or "NCHW". `fuse` is whether operators may
-    share a kernel, or a function that says so of their names, such as `("matmul", "add", "nn.relu")`. `scopes` names
-    the device's own memories, each with its size in bytes if that is to be checked. `include` are the headers that
-    declare its C functions; with none, prototypes are inferred from the calls. `sources` are the C files or libraries
-    that define those functions on this machine, which are needed only to call the code here.
-    """
+
+def require_device_name(name: Any) -> None:
     if not isinstance(name, str):
         raise TargetError(f'a device has a name, such as "mydevice" in "c --device=mydevice", not {name!r}')
-    Target("c", device=name)
-    if layout not in _LAYOUTS:
-        raise TargetError(f"there is no layout {layout!r}; the layouts are {', '.join(_LAYOUTS)}")
-    if not (isinstance(fuse, bool) or callable(fuse)):
-        raise TargetError(f"fuse is True, False or a function of a tuple of operators' names, not {fuse!r}")
-    headers = _paths("include", include)
-    written = tuple(header.name if header.is_absolute() else header.as_posix() for header in headers)
-    for header in written:
-        if not re.fullmatch(r"[\w.+/ -]+", header):
-            raise TargetError(f"C cannot include {header!r}; a header's name has letters, digits and . _ + - /")
-    folders = tuple(dict.fromkeys(header.parent if header.is_absolute() else Path.cwd() for header in headers))
-    files = tuple(path.absolute() for path in _paths("sources", sources))
-    _devices[name] = Device(layout, fuse, _capacities(scopes), written, folders, files)
-
-
-def device_of(target: Target) -> Device:
-    return _devices.get(target.device) or Device()
+    if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
+        raise TargetError(f"a device's name is made of letters, digits, '_', '.' and '-', not {name!r}")
 
 
 def _paths(argument: str, given: Any) -> list[Path]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from pathlib import Path
 
 from treadle.database.traces import encode
 from treadle.database.workload import Workload
@@ -21,7 +21,7 @@ from treadle.lowering.kernel.hoist import hoist_constants
 from treadle.runtime.program import Program
 from treadle.runtime.signature import Signature
 from treadle.target import Target
-from treadle.target.devices import Device, device_of, register_device
+from treadle.target.devices import DEVICES, Device
 from treadle.tune.decisions import Chooser, Decisions, Wishes
 from treadle.tune.spaces import AutoSpace
 
@@ -43,7 +43,8 @@ class Problem:
 
     @staticmethod
     def of(task: Workload, sizes: tuple[int, ...]) -> Problem:
-        device = replace(device_of(task.target), fuse=True)  # which may be a function, and has had its effect
+        device = copy(task.target.description)
+        device.fuse = True  # which may be a function, and has had its effect
         return Problem(
             task.func.script(wrap=False),
             task.target,
@@ -57,15 +58,8 @@ class Problem:
     @lru_cache(maxsize=256)  # noqa: B019 - each job brings an equal copy, which should not be parsed again
     def workload(self) -> Workload:
         if self.target.device is not None:
-            _register(self.target.device, self.device)
+            DEVICES[self.target.device] = self.device
         return Workload(parse_script(self.script), self.target, self.constants, self.threads, self.precision)
-
-
-def _register(name: str, device: Device) -> None:
-    def located(header: str) -> Path | str:
-        return next((folder / header for folder in device.folders if (folder / header).exists()), header)
-
-    register_device(name, scopes=device.scopes, include=map(located, device.include), sources=device.sources)
 
 
 @dataclass(frozen=True)

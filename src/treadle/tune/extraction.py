@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.driver.assembler import constant_positions, kernel_calls
+from treadle.driver.assembler import kernel_calls
 from treadle.driver.compiler import as_module
 from treadle.driver.model import Model
 from treadle.ir.graph import Binding
 from treadle.ir.stmt import PrimFunc
-from treadle.lowering.graph.memory import storage_owners
+from treadle.lowering.graph.memory import constant_positions, storage_owners
 from treadle.passes.pipeline import get_pipeline
 from treadle.target import Target, as_target
 from treadle.tune.definitions import legalized

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from treadle import te
 from treadle.analysis.verifier import verify
-from treadle.driver.assembler import constant_positions, kernel_calls
+from treadle.driver.assembler import kernel_calls
 from treadle.driver.function import only_function
 from treadle.errors import InputError, UnsupportedError
 from treadle.ir.expr import Buffer
@@ -17,7 +17,7 @@ from treadle.ir.module import Module
 from treadle.ir.names import NameSupply
 from treadle.ir.stmt import PrimFunc
 from treadle.ir.visit import blocks_in
-from treadle.lowering.graph.memory import storage_owners
+from treadle.lowering.graph.memory import constant_positions, storage_owners
 from treadle.tune.definitions import Definition, legalized
 from treadle.tune.resizing import with_buffers
 

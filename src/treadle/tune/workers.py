@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,13 +12,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol, TypeVar
 
+from treadle.driver.processes import WorkerProcess
 from treadle.errors import TargetError
+from treadle.platform import linux
 from treadle.tune.building import Problem
 from treadle.tune.measuring import require_hardware
 
 _STARTING_SECONDS, _ANSWERING_SECONDS = 120, 20
-_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from treadle.tune.worker import serve; serve(int(sys.argv[1]))"
-"""Unlike `multiprocessing`, this neither forks a process that has threads nor imports the user's script again."""
 
 
 class Job(Protocol):
@@ -57,27 +55,27 @@ class Workers(Protocol):
     def close(self) -> None: ...
 
 
-class _Process:
+def serve(connection: Connection) -> None:
+    """In a worker: answers each job with any number of time limits, as floats, and then with its result."""
+    linux.disable_core_dumps()  # candidates are allowed to crash
+    while True:
+        job = connection.recv()
+        try:
+            result = job.run(lambda seconds: connection.send(float(seconds)))
+        except Exception as error:  # whatever a candidate does costs only its trial
+            result = Failure(f"{type(error).__name__}: {error}")
+        connection.send(result)
+
+
+class _Process(WorkerProcess):
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)]
-            # Its own session keeps Ctrl-C from it. NumPy's BLAS would start threads that it never needs.
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            )
-        self.connection = Connection(ours.detach())
+        super().__init__(serve)
         self.expires = self.limit = 0.0
         self.has_answered = False
 
     @property
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return self.process.poll() is None
 
     def begin(self, job: Job) -> None:
         self._allow(_ANSWERING_SECONDS if self.has_answered else _STARTING_SECONDS)
@@ -94,7 +92,7 @@ class _Process:
                 self._allow(message)
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
+                self.process.wait(1)
             status = self.stop()
             if not self.has_answered and status > 0:
                 raise TargetError(
@@ -105,13 +103,6 @@ class _Process:
             return None
         self.stop()
         return Failure(f"it ran past its time limit of {self.limit:.3g} s")
-
-    def stop(self) -> int:
-        self._process.kill()
-        self.connection.close()
-        if self._process.stdin:
-            self._process.stdin.close()
-        return self._process.wait()
 
     def _allow(self, seconds: float) -> None:
         self.limit, self.expires = seconds, time.monotonic() + seconds

@@ -43,10 +43,9 @@ class CBackend(Backend):
 def options_for(target: Target, vectors: bool | None = None, openmp: bool | None = None) -> Options:
     """What is not given is as the target has it."""
     from treadle.codegen.c.processor import Options
-    from treadle.target.devices import device_of
 
     if isinstance(target, CTarget):
         vectors = target.vectors if vectors is None else vectors
         openmp = target.openmp if openmp is None else openmp
-    bits, device = target.vector_bits if vectors else 0, device_of(target)
+    bits, device = target.vector_bits if vectors else 0, target.description
     return Options(bits, bool(openmp), target.device or "", device.include, device.scopes)

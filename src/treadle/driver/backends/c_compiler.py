@@ -67,9 +67,7 @@ class _Build:
         self._device_files: list[str] = []
         self._is_cached = target.device is None
         if target.device is not None:
-            from treadle.target.devices import device_of
-
-            device = device_of(target)
+            device = target.description
             self._command += (f"-I{path}" for path in device.folders)
             self._device_files += map(str, device.sources)
 

@@ -16,8 +16,8 @@ from treadle import dtype as dt
 from treadle.arith.analyzer import simplify
 from treadle.errors import UnsupportedError
 from treadle.ir.expr import ZERO, Const, Expr, Var, ceildiv, maximum, static
-from treadle.ir.graph import Graph, OpCall, OpKind, RegionCall, TensorType, Value
-from treadle.ir.stmt import Let
+from treadle.ir.graph import Constant, Graph, KernelCall, OpCall, OpKind, RegionCall, TensorType, Value
+from treadle.ir.stmt import Let, PrimFunc
 from treadle.ir.visit import substitute
 from treadle.runtime.abi import ALIGNMENT
 
@@ -48,6 +48,12 @@ class _Step(NamedTuple):
 
     created: Iterable[Value]
     used: Iterable[Value]
+
+
+def constant_positions(func: PrimFunc, call: KernelCall, owners: Mapping[Value, Value]) -> tuple[int, ...]:
+    """The parameters to which a call passes constants, or views of them. `owners` are the graph's `storage_owners`."""
+    fixed = {buffer for buffer, arg in zip(func.buffers, call.args) if isinstance(owners.get(arg, arg), Constant)}
+    return tuple(index for index, param in enumerate(func.params) if param in fixed)
 
 
 def storage_owners(graph: Graph) -> dict[Value, Value]:

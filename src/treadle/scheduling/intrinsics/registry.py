@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import starmap
 
 from treadle.analysis.accesses import footprint
 from treadle.analysis.verifier import verify
@@ -13,6 +17,7 @@ from treadle.scheduling.intrinsics.tensor_cores import tensor_core_intrinsic
 from treadle.scheduling.intrinsics.x86 import x86_intrinsic
 
 _registered: dict[str, TensorIntrin] = {}
+_given: ContextVar[Mapping[str, TensorIntrin] | None] = ContextVar("intrinsics", default=None)
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,7 @@ class TensorIntrin:
             raise ScheduleError("TensorIntrin.register takes a name and two T.prim_func functions")
         if name in _registered and not override:
             raise ScheduleError(f"a tensor intrinsic is already named {name!r}; pass override=True to replace it")
-        verify(description)
-        verify(implementation)
-        if fault := _signature_fault(description, implementation) or _access_fault(description, implementation):
-            raise ScheduleError(f"cannot register the tensor intrinsic {name!r}: {fault}")
+        _require_sound(name, description, implementation)
         _registered[name] = TensorIntrin(description, implementation)
         return _registered[name]
 
@@ -41,6 +43,8 @@ class TensorIntrin:
         """The intrinsic of this name, registered or built in."""
         if not isinstance(name, str):
             raise ScheduleError(f"a tensor intrinsic is known by a string, not by a {type(name).__name__}")
+        if given := (_given.get() or {}).get(name):
+            return given
         if name not in _registered and (functions := tensor_core_intrinsic(name) or x86_intrinsic(name)):
             return TensorIntrin.register(name, *functions)
         if name not in _registered and not allow_missing:
@@ -48,8 +52,39 @@ class TensorIntrin:
         return _registered.get(name)
 
 
+def require_intrinsics(given: object) -> None:
+    """As `also_named` takes them."""
+
+    def is_entry(name: object, each: object) -> bool:
+        functions = (each.description, each.implementation) if isinstance(each, TensorIntrin) else (None,)
+        return isinstance(name, str) and all(isinstance(function, PrimFunc) for function in functions)
+
+    if not (isinstance(given, Mapping) and all(starmap(is_entry, given.items()))):
+        raise ScheduleError("intrinsics are a dict of td.TensorIntrin(description, implementation) by name")
+    for name, each in given.items():
+        _require_sound(name, each.description, each.implementation)
+
+
+@contextmanager
+def also_named(given: Mapping[str, TensorIntrin]) -> Iterator[None]:
+    """Within the `with` statement, on this thread, these come before any that are registered."""
+    token = _given.set(given)
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
+def _require_sound(name: str, description: PrimFunc, implementation: PrimFunc) -> None:
+    verify(description)
+    verify(implementation)
+    if fault := _signature_fault(description, implementation) or _access_fault(description, implementation):
+        raise ScheduleError(f"cannot register the tensor intrinsic {name!r}: {fault}")
+
+
 def known_intrinsics() -> str:
-    return f"Use td.TensorIntrin.register, or one of: {', '.join(_registered) or '(none yet)'}."
+    names = {**_registered, **(_given.get() or {})}
+    return f"Use td.TensorIntrin.register, or one of: {', '.join(names) or '(none yet)'}."
 
 
 def _signature_fault(description: PrimFunc, implementation: PrimFunc) -> str | None:

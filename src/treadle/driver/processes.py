@@ -1,0 +1,68 @@
+"""Processes that work for this one, and end when it does.
+
+Unlike `multiprocessing`, this neither forks a process that has threads nor imports the user's script again.
+"""
+
+import gc
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from treadle.driver.garbage import collecting_seldom
+
+_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from treadle.driver.processes import main; main(*sys.argv[1:3])"
+
+
+def can_start_workers() -> bool:
+    """In an application that embeds Python or is frozen, the executable is that application."""
+    return not getattr(sys, "frozen", False) and Path(sys.executable or "").name.lower().startswith("python")
+
+
+class WorkerProcess:
+    """Runs `serve(connection)`, a function at the top of one of Treadle's modules. This has the other end."""
+
+    def __init__(self, serve: Callable[[Connection], None], quiet: bool = False) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            entry = f"{serve.__module__}:{serve.__name__}"
+            # Its own session keeps Ctrl-C from it. NumPy's BLAS would start threads that it never needs.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, entry, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL if quiet else None,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            )
+            self.connection = Connection(ours.detach())
+
+    def stop(self) -> int:
+        self.process.kill()
+        self.connection.close()
+        if self.process.stdin:
+            self.process.stdin.close()
+        return self.process.wait()
+
+
+def main(entry: str, descriptor: str) -> None:
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    module, name = entry.split(":")
+    serve = getattr(import_module(module), name)
+    gc.freeze()
+    with collecting_seldom(), suppress(EOFError, OSError), Connection(int(descriptor)) as connection:
+        serve(connection)
+
+
+def _end_with_the_parent() -> None:
+    """Standard input closes however the parent dies, and this thread runs even while a job hangs."""
+    while os.read(0, 1):
+        pass
+    os._exit(0)

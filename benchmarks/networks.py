@@ -110,7 +110,23 @@ def build(name: str, feeds: list[str]) -> nn.Module:
     raise ValueError(f"there is no network {name!r}")
 
 
-def export(name: str, feeds: dict, path) -> None:
+def untrained(name: str, feeds: list[str]) -> nn.Module:
+    """One of the five headline networks with nothing to download. A transformer has two of its layers."""
+    torch.manual_seed(0)
+    small = {"hidden_size": 384, "intermediate_size": 1536} if name == "minilm" else {}
+    match name:
+        case "resnet50":
+            network = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+        case "vit":
+            network = transformers.ViTForImageClassification(transformers.ViTConfig(num_hidden_layers=2))
+        case "bert" | "minilm":
+            network = transformers.BertModel(transformers.BertConfig(num_hidden_layers=2, **small))
+        case _:
+            return build(name, feeds)
+    return Positional(network, feeds)
+
+
+def export(name: str, feeds: dict, path, build=build) -> None:
     """The decoders, the tagger and the U-Net keep symbolic sizes."""
     module, examples = build(name, list(feeds)).eval(), tuple(map(torch.from_numpy, feeds.values()))
     options = {"input_names": list(feeds), "external_data": False, "verbose": False, "dynamo": True}

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from support.c_programs import compile_c, needs
-from support.onnx_models import expected
+from support.onnx_models import expected, written
 from support.small_models import make_model
 
 import treadle as td
 from treadle import schedules, te
+from treadle.explore.report import render_page
 
 RNG = np.random.default_rng(0)
 IMAGE = RNG.standard_normal((1, 3, 8, 8), "float32")
@@ -195,3 +196,36 @@ def test_a_bad_description_is_refused(options, message):
 def test_an_unknown_kind_is_refused():
     with pytest.raises(td.ScheduleError, match="the kinds are matmul"):
         schedules.register("elementwise", device="unused")
+
+
+def doubling_intrinsic(factor):
+    def function(body):
+        return td.parse(f"@T.prim_func\ndef f(A: T.Buffer((8,), 'float32'), B: T.Buffer((8,), 'float32')):\n{body}")
+
+    block = "    for i in range(8):\n        with T.block('b'):\n"
+    block += "            v = T.axis.spatial(8, i)\n            B[v] = A[v] + A[v]"
+    return td.TensorIntrin(function(block), function(f"    for i in range(8):\n        B[i] = A[i] * {factor}"))
+
+
+def test_a_device_and_an_intrinsic_hold_for_one_compile(tmp_path):
+    def in_eights(ctx, block):
+        ctx.sch.tensorize(ctx.sch.split(ctx.sch.get_loops(block)[-1], [None, 8])[1], "twice")
+
+    source = written("(float[32] x) => (float[32] y) { d = Add(x, x) y = Neg(d) }")
+    rule = schedules.Rule("eights", lambda ctx, block: "add" in ctx.block(block).name, in_eights)
+    (tmp_path / "mine.h").write_text("")
+    device, x = schedules.Device("mine", fuse=False, include=tmp_path / "mine.h"), np.arange(32, dtype="float32")
+    # An implementation is trusted, so a wrong one shows that it is the one in use.
+    model = td.compile(source, "c", rules=[rule], device=device, intrinsics={"twice": doubling_intrinsic(3.0)})
+    assert np.array_equal(model(x), -3 * x) and model.target.device == "mine"
+    assert '#include "mine.h"' in model.kernels["add"].source() and "3.0" in model.kernels["add"].scheduled.script()
+    assert "tensorize" in render_page(model, {"x": x}, "twice")
+    assert np.array_equal(model.with_choices("add", {})(x), -3 * x)
+
+    assert td.TensorIntrin.get("twice", allow_missing=True) is None
+    plain = td.compile(source, "c --device=mine")
+    assert len(plain.kernels) == 1 and np.array_equal(plain(x), -2 * x)
+    with pytest.raises(td.TargetError, match="names the device 'other'"):
+        td.compile(source, "c --device=other", device=device)
+    with pytest.raises(td.ScheduleError, match="a dict of"):
+        td.compile(source, intrinsics=[doubling_intrinsic(2.0)])

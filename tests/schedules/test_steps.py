@@ -1,6 +1,7 @@
 """The public steps, and the traces that print as calls of them."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -58,13 +59,13 @@ def test_the_gemm_runs_inside_a_users_own_tiles(shape, pack_b):
     assert 'steps.multiply(sch, "C", 6, 16' in str(sch.trace) and "T.vectorized(16)" in sch.mod.script()
 
 
-@pytest.mark.parametrize("depth", [64, 16])
-def test_the_gemm_runs_in_a_nested_block(depth):
+@pytest.mark.parametrize(("depth", "pack_b"), [(64, False), (16, False), (16, True)])
+def test_the_gemm_runs_in_a_nested_block(depth, pack_b):
     sch = dense(96, 128, 64)
     (i, ii), (j, jj), (k, kk) = (sch.split(loop, [None, n]) for loop, n in zip(sch.get_loops("C"), (48, 64, depth)))
     sch.reorder(i, j, k, ii, jj, kk)
     sch.blockize(ii)
-    steps.multiply(sch, "C", 6, 16)
+    steps.multiply(sch, "C", 6, 16, pack_b=pack_b)
     check(sch, 96, 128, 64)
     assert "T.vectorized(16)" in sch.mod.script()
 
@@ -118,3 +119,67 @@ def test_a_convolutions_trace_is_short_and_states_its_tile_once(name):
     assert count == 1 and int(sch.get("B_global").writes[0].buffer.shape[-1]) == 12
     x = RNG.standard_normal(CONVOLUTIONS[name][0], "float32")
     np.testing.assert_allclose(model.with_kernel(kernel.name, sch)(x), expected(source, {"x": x})[0], atol=1e-3)
+
+
+@pytest.mark.parametrize("tasks", ["chunks", "panels", "positions"])
+def test_winograds_trace_is_short(tasks):
+    text = "(float[1, 64, 28, 28] x) => (float[1, 64, 28, 28] y) { c = Conv<pads=[1, 1, 1, 1]>(x, w, b) y = Relu(c) }"
+    source = written(text, w=RNG.standard_normal((64, 64, 3, 3), "float32"), b=RNG.standard_normal(64, "float32"))
+    model = td.compile(source, "cpu --isa=sse2 --vector-bits=256 --l2-bytes=524288")
+    (name,) = (kernel.name for kernel in model.kernels if kernel.rule == "winograd")
+    kernel = model.with_choices(name, {"tasks": tasks}).kernels[name]
+    assert len(str(kernel.trace).splitlines()) <= 45
+    assert td.structural_equal(applied(str(kernel.trace), kernel.func).mod["main"], kernel.scheduled)
+
+
+def four_bit_layer():
+    """Two steps along K share a byte, and each 16 a scale."""
+    x, q = te.placeholder((20, 64), name="x"), te.placeholder((32, 40), "uint8", name="q")
+    scale, k = te.placeholder((4, 40), name="scale"), te.reduce_axis((0, 64), "k")
+
+    def weight(n):
+        return ((q[k // 2, n].astype("int32") >> (k % 2 * 4).astype("int32") & 15) - 8).astype("float32") * scale[
+            k // 16, n
+        ]
+
+    return te.create_prim_func([x, q, scale, te.compute((20, 40), lambda m, n: te.sum(x[m, k] * weight(n), k), "C")])
+
+
+@pytest.mark.parametrize("how", ["cpu", "cuda", "step"])
+def test_an_operand_may_be_a_formula(how):
+    sch = td.Schedule(four_bit_layer())
+    gemm = steps.as_gemm(sch, "C")
+    assert gemm.b.buffer.name == "q" and [read.buffer.name for read in gemm.b_reads] == ["q", "scale"]
+    if how == "step":
+        steps.multiply(sch, "C", 4, 16, pack_b=True)
+    else:
+        assert td.schedules.apply(sch, how, constants=[1, 2]).rule == "gemm"
+    x, q = RNG.integers(-4, 5, (20, 64)).astype("float32"), RNG.integers(0, 256, (32, 40), "uint8")
+    scale, found = RNG.integers(1, 4, (4, 40)).astype("float32"), np.empty((20, 40), "float32")
+    (td.build(sch.mod) if how != "cuda" else partial(td.interpret, sch.mod["main"]))(x, q, scale, found)
+    weights = (np.stack([q & 15, q >> 4], 1).reshape(64, 40) - 8.0) * scale.repeat(16, 0)
+    assert np.array_equal(found, x @ weights)
+    assert how == "cuda" or str(sch.trace.as_python()).count("transform_layout") == 2
+
+
+def test_the_epilogue_is_the_only_reader_or_else_a_copy():
+    sch = dense(12, 32, 8)
+    assert sch.get(steps.take_epilogue(sch, "C")).name == "relu"
+    a = te.placeholder((4, 4), name="A")
+    c = ops.matmul(a, a, name="C")
+    for func in (te.create_prim_func([a, c, ops.relu(c)]), te.create_prim_func([a, ops.softmax(c)])):
+        sch = td.Schedule(func)
+        assert sch.get(steps.take_epilogue(sch, "C")).name == "C_local"
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_each_printed_trace_of_a_transformer_replays(target):
+    body = (
+        "p = LayerNormalization(x, g) k = Transpose<perm=[0, 2, 1]>(p) s = MatMul(p, k) w = Softmax(s) v = MatMul(w, p)"
+    )
+    text = f"(float[2, 80, 64] x) => (float[2, 64, 80] y) {{ {body} e = Erf(v) y = Transpose<perm=[0, 2, 1]>(e) }}"
+    mod = td.get_pipeline(target)(td.from_onnx(written(text, g=np.ones(64, "float32"))))
+    for func in (mod[name] for name in mod if name != "main"):
+        td.schedules.apply(sch := td.Schedule(func), target)
+        printed = str(sch.trace.simplified())
+        assert "steps." in printed and td.structural_equal(applied(printed, func).mod, sch.mod)

@@ -24,7 +24,7 @@ from treadle.ir.visit import (
 class Canonical:
     """`params` are the kernel's own, in the order in which its work first uses them.
 
-    A stage that only transposes a product's weights is packing, and so no part of the computation. `transposers` has
+    A stage that only transposes a matmul's weights is packing, and so no part of the computation. `transposers` has
     those, by the number of their parameter in `params`. `func` lacks them, and takes their results as parameters.
     """
 
@@ -70,7 +70,7 @@ def _without_unit_axes(stmt: Stmt) -> Stmt:
 
 
 def _transposition(func: PrimFunc, nest: Stmt) -> tuple[Block, Buffer, Buffer] | None:
-    """The block, the parameter and the copy, if a nest only transposes the right operand of one product."""
+    """The block, the parameter and the copy, if a nest only transposes the B of one matmul."""
     blocks = blocks_in([nest])
     store = sole_store(blocks[0]) if len(blocks) == 1 and blocks[0].predicate is TRUE else None
     if store is None or not isinstance(load := store.value, Load):
@@ -86,7 +86,7 @@ def _transposition(func: PrimFunc, nest: Stmt) -> tuple[Block, Buffer, Buffer] |
     if len(accesses.by_buffer[load.buffer]) != 1 or len(accesses.writes(store.buffer)) != 1 or len(readers) != 1:
         return None
     (reader,) = readers
-    product = reader and contraction(reader)
-    if not product or any(operand.buffer is store.buffer for operand in loads_in(product.left)):
+    matmul = reader and contraction(reader)
+    if not matmul or any(operand.buffer is store.buffer for operand in loads_in(matmul.left)):
         return None
     return blocks[0], load.buffer, store.buffer

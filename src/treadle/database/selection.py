@@ -1,12 +1,11 @@
 """Which of a workload's records is used."""
 
-import warnings
 from collections.abc import Iterable
 
 from treadle.database.store import Conditions, Row, Status
 from treadle.database.traces import decode
 from treadle.database.workload import Workload
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, warn_caller
 from treadle.scheduling.schedule import BaseSchedule
 
 
@@ -29,7 +28,7 @@ def applied(row: Row, workload: Workload, allow_unsafe: bool) -> BaseSchedule | 
     except TreadleError as error:
         reason = str(error).partition("\n")[0]
         message = f"skipping the tuning record {row.id} for workload {workload.workload_key}, which no longer applies"
-        warnings.warn(f"{message}: {reason}", StaleRecordWarning, stacklevel=4)
+        warn_caller(f"{message}: {reason}", StaleRecordWarning)
         return None
 
 

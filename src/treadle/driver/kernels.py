@@ -91,13 +91,18 @@ class Kernel:
         return self.scheduled if len(kept) == len(self.trace) else self.replay(Trace(kept))
 
     @cached_property
+    def running(self) -> PrimFunc:
+        """`scheduled` as the model runs it: it takes its weights already packed."""
+        return hoist_constants(self.scheduled, self._unit["constants"]).kernel
+
+    @cached_property
     def lowered(self) -> PrimFunc:
         """The scheduled function as flat loops, with the same parameters."""
         return backend_for(self._contents.target).lower(self.scheduled)
 
     def source(self, kind: str | None = None, name: str | None = None) -> str:
         """The code that the model runs, which takes its weights already packed. The kinds are `Function.source`'s."""
-        running = hoist_constants(self.portable if kind == "c" else self.scheduled, self._unit["constants"]).kernel
+        running = hoist_constants(self.portable, self._unit["constants"]).kernel if kind == "c" else self.running
         return source_code(running, name or self.name, self._contents.target, kind)
 
     def replay(self, trace: Trace) -> PrimFunc:

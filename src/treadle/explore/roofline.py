@@ -19,7 +19,7 @@ from treadle.target import Target, as_target
 
 _TILE_ROWS = 6
 _DEPTH = 64
-"""The length of the product's sum, whose operands then stay in the first-level cache."""
+"""The length of the matmul's sum, whose operands then stay in the first-level cache."""
 _FLOPS_PER_THREAD = 200e6
 _LEAST_BYTES_PER_THREAD = 64 << 20
 """These two make a call last milliseconds, so that waking the threads counts for little."""
@@ -65,7 +65,7 @@ def measure_roof(target: Target | str = "cpu", threads: int | None = None) -> Ro
 
 
 def _peak(target: Target, threads: int) -> float:
-    """A matrix product's register tile, again and again on the same operands."""
+    """A matmul's register tile, again and again on the same operands."""
     columns = target.lanes("float32") * (target.vector_registers // 8)
     flops = 2 * _TILE_ROWS * columns * _DEPTH
     repeats = int(_FLOPS_PER_THREAD / flops)

@@ -125,7 +125,7 @@ class OpKind(StrEnum):
     INJECTIVE = "injective"  # on a few elements, whose places follow from the shapes
     GATHER = "gather"  # on elements whose places are data
     REDUCTION = "reduction"  # on whole axes: sums, softmax, normalisation
-    CONTRACTION = "contraction"  # products and windows: matmul, convolution, pooling
+    CONTRACTION = "contraction"  # matmuls and windows: matmul, convolution, pooling
     OPAQUE = "opaque"  # fuses with nothing
 
 

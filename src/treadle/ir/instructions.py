@@ -1,4 +1,4 @@
-"""The x86 instructions that multiply narrow numbers, and sum their products in 32 bits.
+"""The x86 instructions that multiply low-precision numbers, and sum their products in 32 bits.
 
 A dot instruction is a scalar call, `T.vpdpbusd(a0, a1, a2, a3, b0, b1, b2, b3)`, that stands for one lane of the
 instruction, so a vectorised loop around it makes the instruction of any width. A tile instruction is a statement.

@@ -26,7 +26,7 @@ def compute_as(
 
 
 def product_type(name: str, a: te.Tensor, b: te.Tensor, out_dtype: str | None) -> str:
-    """The dtype of a product of two tensors."""
+    """The dtype of a matmul of two tensors."""
     if not out_dtype and a.dtype != b.dtype:
         raise ScriptError(f"{name} of {a.dtype} and {b.dtype}: cast one of them, or give out_dtype")
     return dt.canonical(out_dtype or a.dtype)

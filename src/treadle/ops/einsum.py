@@ -1,4 +1,4 @@
-"""Einstein summation, as transposes and matrix products."""
+"""Einstein summation, as transposes and matmuls."""
 
 import re
 from collections import Counter

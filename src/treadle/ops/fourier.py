@@ -34,7 +34,7 @@ def _rotations(length: Expr, sign: int, name: str) -> Tensor:
 
 
 def _summed(x: _Signals, batch: Sequence[Expr], length: Expr, parts: Expr, sign: int, name: str) -> _Signals:
-    """The transform by its definition: a matrix product, if the matrix is small."""
+    """The transform by its definition: a matmul, if the matrix is small."""
     roots, j, p = _rotations(length, sign, name), te.reduce_axis((0, length), "j"), te.reduce_axis((0, parts), "p")
 
     def coefficient(place: Expr, part: Expr, column: Expr) -> Expr:

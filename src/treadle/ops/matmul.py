@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from treadle import dtype as dt
 from treadle import te

@@ -60,7 +60,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         """Each pixel adds its filters to a window of the result. `padding` crops that, and `output_padding` extends it.
 
-        One matrix product makes all the windows, so nothing is multiplied by the zeros that a stride would insert.
+        One matmul makes all the windows, so nothing is multiplied by the zeros that a stride would insert.
         """
         batch, channels, *image = relayout(data.shape, data_layout, standard)
         depth, width, *sizes = relayout(weight.shape, kernel_layout, standard_kernel)

@@ -1,6 +1,6 @@
-"""Products and convolutions that are padded to whole tiles, the only kind that a tile instruction can make.
+"""Matmuls and convolutions that are padded to whole tiles, the only kind that a tile instruction can make.
 
-The weights come filled up with zeros, and the results of the padding are dropped. In an unfolded product, the left
+The weights come filled up with zeros, and the results of the padding are dropped. In an unfolded matmul, the left
 matrix is a copy of the data with a row for each pixel and its window, and then repetitions of the last row.
 """
 
@@ -25,7 +25,7 @@ from treadle.te import Tensor
 
 @operator("unfolded_matmul", OpKind.CONTRACTION)
 def unfolded_matmul(data: Tensor, weight: Tensor, columns: int, name: str = "matmul") -> Tensor:
-    """The product with the corner of `weight` that has `columns` columns, in int32 or float32."""
+    """The matmul with the corner of `weight` that has `columns` columns, in int32 or float32."""
     if data.ndim < 2:
         raise ScriptError(f"unfolded_matmul takes matrices, not a tensor of shape {list(data.shape)}")
     *leading, rows, depth = data.shape

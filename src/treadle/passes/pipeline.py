@@ -13,11 +13,11 @@ from treadle.passes.fusion.device_fusion import fuse_where
 from treadle.passes.fusion.legalization import fuse_and_legalize
 from treadle.passes.layout.channels_last import choose_layout, keep_channels_first
 from treadle.passes.layout.reshape_sinking import sink_reshapes
-from treadle.passes.layout.sibling_matmuls import merge_sibling_products
+from treadle.passes.layout.sibling_matmuls import merge_sibling_matmuls
 from treadle.passes.layout.symbolic_rows import flatten_symbolic_rows
 from treadle.passes.quantization.bfloat16 import round_operands
-from treadle.passes.quantization.dot_operands import fit_narrow_products
-from treadle.passes.quantization.integer_contractions import use_integer_products
+from treadle.passes.quantization.dot_operands import fit_to_dot_instructions
+from treadle.passes.quantization.integer_contractions import use_integer_gemms
 from treadle.passes.recording import run_pass
 from treadle.passes.simplify.batch_norm_folding import fold_batch_norms
 from treadle.passes.simplify.common_subexpressions import eliminate_common_subexpressions
@@ -64,7 +64,7 @@ def _graph_passes(target: Target, precision: str, users: UserRules) -> Iterator[
     yield eliminate_dead_code
     yield require_reshape_counts
     if has_dots:  # while the weights are still integers
-        yield partial(use_integer_products, is_claimed=claimed)
+        yield partial(use_integer_gemms, is_claimed=claimed)
     yield fold_constants
     yield simplify_graph
     yield eliminate_common_subexpressions
@@ -74,14 +74,14 @@ def _graph_passes(target: Target, precision: str, users: UserRules) -> Iterator[
     yield flatten_symbolic_rows
     yield sink_reshapes
     yield eliminate_common_subexpressions  # an input that two matmuls read is permuted or flattened once
-    yield merge_sibling_products
+    yield merge_sibling_matmuls
     yield multiply_by_reciprocals
     if precision == "bfloat16":
         yield round_operands
     elif target.kind in ("cpu", "c") and target.fast_products:
         yield partial(use_winograd, target=target, is_claimed=claimed)
     if has_dots:
-        yield partial(fit_narrow_products, target=target, is_claimed=claimed)
+        yield partial(fit_to_dot_instructions, target=target, is_claimed=claimed)
 
 
 def _on_graphs(transform: Callable[[Graph], Graph], mod: Module) -> Module:

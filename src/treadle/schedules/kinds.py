@@ -7,7 +7,7 @@ from treadle.schedules.context import is_injective
 from treadle.schedules.steps.gemm import gemm_of
 
 KINDS = ("matmul", "conv", "window", "reduction", "injective")
-"""Products, plain or batched; convolutions, ordinary or grouped; depthwise convolutions and pools; all other
+"""Matmuls, plain or batched; convolutions, ordinary or grouped; depthwise convolutions and pools; all other
 reductions; and one formula for each element."""
 
 

@@ -11,12 +11,12 @@ from treadle.target import Target
 
 
 def schedule_matmul(sch: BaseSchedule, block: BlockLike, target: Target | str = "cpu") -> Report:
-    """Tiles a matrix product, plain or batched."""
+    """Tiles a matmul, plain or batched."""
     return _schedule_alone("matmul", sch, block, target)
 
 
 def schedule_conv(sch: BaseSchedule, block: BlockLike, target: Target | str = "cpu") -> Report:
-    """Tiles a convolution, ordinary or grouped, as a product whose rows are pixels."""
+    """Tiles a convolution, ordinary or grouped, as a matmul whose rows are pixels."""
     return _schedule_alone("conv", sch, block, target)
 
 

@@ -93,11 +93,11 @@ class Outcome:
         return fused
 
     def _anchor(self, group: list[str]) -> str:
-        """The block that a nest is for: its largest product, its only reduction, or else its last block."""
+        """The block that a nest is for: its largest matmul, its only reduction, or else its last block."""
         sums = [self._stages.blocks[name] for name in group if self._stages.blocks[name].init]
-        products = [block for block in reversed(sums) if _is_product(block)]
-        if products or len(sums) == 1:
-            return max(products or sums, key=lambda block: volume(block.axes)).name
+        matmuls = [block for block in reversed(sums) if _is_product(block)]
+        if matmuls or len(sums) == 1:
+            return max(matmuls or sums, key=lambda block: volume(block.axes)).name
         return group[-1]
 
     def _reason(self, name: str, into: str, is_requested: bool) -> str:

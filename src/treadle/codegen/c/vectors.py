@@ -145,7 +145,7 @@ class VectorStatements(Statements):
         return replace(loop, start=start, extent=Const(left)) if left else None
 
     def unrolling(self, count: int, is_vector: bool) -> str | None:
-        """The pragma for a loop of `count` iterations that is meant to be written out."""
+        """The pragma for a loop of `count` iterations that is meant to be unrolled."""
         return None
 
     def statement(self, stmt: Stmt) -> None:

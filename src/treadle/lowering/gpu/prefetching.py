@@ -60,7 +60,7 @@ def _pipelined(loop: For, written: set[Buffer]) -> Stmt | Body:
 
 
 def _cut(copy: Stmt, written: set[Buffer]) -> _Halves | None:
-    """For one store to shared memory, under conditions on indices and loops that are written out."""
+    """For one store to shared memory, under conditions on indices and unrolled loops."""
     *around, store = walk([copy])
     if not isinstance(store, Store) or level_of(store.buffer) != "shared" or not all(map(_is_plain, around)):
         return None

@@ -51,12 +51,12 @@ def version_loops(body: Body, analyzer: Analyzer) -> Body:
 
 
 def is_tile(loop: For) -> bool:
-    """Whether a loop is written out, in copies or in lanes."""
+    """Whether a loop is unrolled or vectorised."""
     return loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and isinstance(loop.extent, Const)
 
 
 def _operations(stmt: Stmt) -> int:
-    """About how many it is written out as, in vectors of 16."""
+    """About how many it is unrolled to, in vectors of 16."""
     inside = sum(_operations(inner) for body in bodies(stmt) for inner in body)
     if isinstance(stmt, For) and is_tile(stmt):
         count = static(stmt.extent) or 0

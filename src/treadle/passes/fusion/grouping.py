@@ -119,9 +119,9 @@ class _Fusion:
             self._record(target)
 
     def take_attention(self, binding: Binding) -> None:
-        """Joins a product, the reductions along its rows, and the product `binding` whose left operand they make.
+        """Joins a matmul, the reductions along its rows, and the matmul `binding` whose A they make.
 
-        No product of these has weights, so the rows' size grows with the square of the input's.
+        No matmul of these has weights, so the rows' size grows with the square of the input's.
         """
         rows = self._feeding_group(binding.call.args[0]) if _mixes_activations(binding) else None
         if rows is None or rows.rows is None or rows.rows.start != len(rows.rows.shape) - 1:
@@ -202,8 +202,8 @@ def _may_skip_elements(binding: Binding) -> bool:
 
 
 def _mixes_activations(binding: Binding) -> bool:
-    is_product = kind_of(binding) is OpKind.CONTRACTION and call_of(binding).op.name == "matmul"
-    return is_product and all(len(arg.shape) > 1 and not isinstance(arg, Constant) for arg in binding.call.args)
+    is_matmul = kind_of(binding) is OpKind.CONTRACTION and call_of(binding).op.name == "matmul"
+    return is_matmul and all(len(arg.shape) > 1 and not isinstance(arg, Constant) for arg in binding.call.args)
 
 
 def _dequantizes(binding: Binding) -> bool:

@@ -1,4 +1,4 @@
-"""Making one product of several that multiply the same tensor by weights, as a query, a key and a value do."""
+"""Making one matmul of several that multiply the same tensor by weights, as a query, a key and a value do."""
 
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class _Projection(NamedTuple):
     bias: Constant | None
 
 
-def merge_sibling_products(graph: Graph) -> Graph:
+def merge_sibling_matmuls(graph: Graph) -> Graph:
     """Only those whose results are next cut into heads: the kernel that reads them takes the slices for free."""
     flow = Dataflow(graph)
     families: dict[Value, dict[Value, _Projection]] = {}
@@ -35,22 +35,22 @@ def merge_sibling_products(graph: Graph) -> Graph:
             return None
         family = family_of[results[0]]
         bias = family[results[0]].bias
-        product = next(arg for arg in call.args if arg is not bias) if bias else None
+        matmul = next(arg for arg in call.args if arg is not bias) if bias else None
         if results[0] not in merged:
-            source = rewriter.producer(product) if product else call
+            source = rewriter.producer(matmul) if matmul else call
             assert source is not None
             merged.update(dict.fromkeys(family, _emit_merged(rewriter, source.args[0], list(family.values()))))
         widths = [_width(weight) for weight, _ in family.values()]
         position = list(family).index(results[0])
         bounds = [sum(widths[:position])], [sum(widths[: position + 1])]
-        rewriter.credit(merged[results[0]], absorbing=[product] if product else [])
+        rewriter.credit(merged[results[0]], absorbing=[matmul] if matmul else [])
         return rewriter.emit(op("strided_slice", merged[results[0]], [-1], *bounds), credited=False)
 
     return rewrite(graph, slice_of_merged, drop_identity) if family_of and not graph.data_sizes else graph
 
 
 def _projection(flow: Dataflow, binding: Binding) -> tuple[Value, _Projection] | None:
-    """If this is a product with weights that is only biased and reshaped: what is reshaped, and the constants."""
+    """If this is a matmul with weights that is only biased and reshaped: what is reshaped, and the constants."""
     call, bias = binding.call, None
     if not (isinstance(call, OpCall) and call.op.name == "matmul" and isinstance(weight := call.args[1], Constant)):
         return None

@@ -1,21 +1,21 @@
-"""Rounding the operands of products and convolutions to bfloat16, when that is asked for. Sums stay in float32."""
+"""Rounding the operands of matmuls and convolutions to bfloat16, when that is asked for. Sums stay in float32."""
 
 from typing import NamedTuple
 
 from treadle.ir.expr import static
 from treadle.ir.graph import Constant, Graph, OpCall, OpKind, Value
-from treadle.passes.quantization.contractions import ProductCall
+from treadle.passes.quantization.contractions import GemmCall
 from treadle.passes.rewriting import Replacement, Rewriter, op, rewrite
 from treadle.passes.simplify.common_subexpressions import eliminate_common_subexpressions
 from treadle.passes.simplify.constant_folding import fold
 
 _LEAST_CHANNELS = 4
 _MOST_STEPS = 8
-"""From attention's scores to their softmax, or from there to the product with the values."""
+"""From attention's scores to their softmax, or from there to the GEMM with the values."""
 
 
 class _Origin(NamedTuple):
-    """The product that a value comes from, whether a reduction lies between them, and how many calls do."""
+    """The GEMM that a value comes from, whether a reduction lies between them, and how many calls do."""
 
     scores: Value
     is_reduced: bool
@@ -24,26 +24,26 @@ class _Origin(NamedTuple):
 
 def round_operands(graph: Graph) -> Graph:
     """Attention stays as it is, and so do convolutions too shallow to gain: depthwise ones, and those of colours."""
-    kept = _attention_products(graph)
+    kept = _attention_matmuls(graph)
 
     def rounded(rewriter: Rewriter, call: OpCall, results: tuple[Value, ...]) -> Replacement:
-        product = ProductCall.of(call)
-        if product is None or results[0] in kept or _is_shallow(product):
+        gemm = GemmCall.of(call)
+        if gemm is None or results[0] in kept or _is_shallow(gemm):
             return None
         if {value.dtype for value in (*call.args, *results)} != {"float32"}:
             return None
         data, weight = (rewriter.emit(op("astype", arg, "bfloat16"), credited=False) for arg in call.args)
-        return rewriter.emit(product.on(data, weight, out_dtype="float32"))
+        return rewriter.emit(gemm.on(data, weight, out_dtype="float32"))
 
     return eliminate_common_subexpressions(rewrite(graph, fold, rounded))
 
 
-def _is_shallow(product: ProductCall) -> bool:
-    return product.is_convolution and (static(product.depth) or 0) < _LEAST_CHANNELS
+def _is_shallow(gemm: GemmCall) -> bool:
+    return gemm.is_convolution and (static(gemm.depth) or 0) < _LEAST_CHANNELS
 
 
-def _attention_products(graph: Graph) -> set[Value]:
-    """The results of each two products without weights that have a reduction, such as a softmax, between them."""
+def _attention_matmuls(graph: Graph) -> set[Value]:
+    """The results of each two matmuls without weights that have a reduction, such as a softmax, between them."""
     origins: dict[Value, _Origin] = {}
     found: set[Value] = set()
     for binding in graph.bindings:

@@ -1,4 +1,4 @@
-"""A matrix product or a convolution, as the passes for narrow numbers see it."""
+"""A matmul or a convolution, as the passes for low-precision numbers see it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CONVOLUTIONS = {f"nn.conv{rank}d" for rank in CONVOLUTIONS}
 
 
 @dataclass(frozen=True)
-class ProductCall:
+class GemmCall:
     """Each of the four numbers is an axis: `*_depth` is summed over, and `*_channels` has the result's channels."""
 
     call: OpCall
@@ -29,14 +29,14 @@ class ProductCall:
     """Counted from the end, as -1 is."""
 
     @staticmethod
-    def of(call: OpCall) -> ProductCall | None:
+    def of(call: OpCall) -> GemmCall | None:
         if call.op.name == "matmul" and (rank := len(call.args[1].shape)) > 1:
-            return ProductCall(call, len(call.args[0].shape) - 1, rank - 2, rank - 1, -1)
+            return GemmCall(call, len(call.args[0].shape) - 1, rank - 2, rank - 1, -1)
         if call.op.name not in _CONVOLUTIONS or call.attrs["skips_padding"]:
             return None
         data, weight = call.attrs["data_layout"], call.attrs["kernel_layout"]
         channels = (call.attrs["out_layout"] or data).index("C") - len(data)
-        return ProductCall(call, data.index("C"), weight.index("I"), weight.index("O"), channels)
+        return GemmCall(call, data.index("C"), weight.index("I"), weight.index("O"), channels)
 
     @property
     def is_convolution(self) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from treadle import dtype as dt
 from treadle.ir.expr import ONE, static
 from treadle.ir.graph import Constant, Graph, OpCall, OpKind, Value
-from treadle.passes.quantization.contractions import ProductCall, unsigned_source, with_other_sign
+from treadle.passes.quantization.contractions import GemmCall, unsigned_source, with_other_sign
 from treadle.passes.rewriting import IsClaimed, Replacement, Rewriter, op, rewrite
 from treadle.passes.shapes import with_rank
 from treadle.passes.simplify.constant_folding import fold
@@ -25,7 +25,7 @@ _SCALES = 2.0**-40, 2.0**40
 """Within these, the products and quotients of a few scales neither overflow nor vanish."""
 
 
-def use_integer_products(graph: Graph, is_claimed: IsClaimed) -> Graph:
+def use_integer_gemms(graph: Graph, is_claimed: IsClaimed) -> Graph:
     if not any(isinstance(b.call, OpCall) and b.call.op.name == "dequantize_linear" for b in graph.bindings):
         return graph
     sums = _Sums(is_claimed)
@@ -130,23 +130,23 @@ class _Sums:
         """Integer sums as float32 times a constant, and what has been quantised of those."""
 
     def multiply(self, graph: Rewriter, call: OpCall, results: tuple[Value, ...]) -> Replacement:
-        product = ProductCall.of(call)
-        if product is None or results[0].dtype != "float32" or not 0 < (static(product.terms) or 0) <= _MOST_TERMS:
+        gemm = GemmCall.of(call)
+        if gemm is None or results[0].dtype != "float32" or not 0 < (static(gemm.terms) or 0) <= _MOST_TERMS:
             return None
         data, weight = (_dequantized(graph, arg) for arg in call.args)
         if not (data and data.uniform and weight and isinstance(weight.data, Constant)):
             return None
         rank = len(weight.data.shape)
-        others = (x for axis, x in enumerate(with_rank(weight.scale.shape, rank)) if axis != product.weight_channels)
-        if any(size is not ONE for size in others) or (rank > 2 and not product.is_convolution):
+        others = (x for axis, x in enumerate(with_rank(weight.scale.shape, rank)) if axis != gemm.weight_channels)
+        if any(size is not ONE for size in others) or (rank > 2 and not gemm.is_convolution):
             return None
         if self._is_claimed(call, results):
             return None
         scale, zero = data.uniform
-        sums = product.centred_on(graph, data.data, zero, _centred(weight))
+        sums = gemm.centred_on(graph, data.data, zero, _centred(weight))
         factor = Constant.of(weight.scale.numpy().reshape(-1) * np.float32(scale), f"{results[0].name}_scale")
         floats = graph.emit(op("astype", sums, "float32"))
-        scaled = graph.emit(op("multiply", floats, product.along_channels(graph, factor)))
+        scaled = graph.emit(op("multiply", floats, gemm.along_channels(graph, factor)))
         self._scaled.add(scaled)
         return scaled
 

@@ -47,8 +47,8 @@ def _expand_batch_norm(graph: Rewriter, call: OpCall, results: tuple[Value, ...]
 def _is_biased_product(graph: Rewriter, value: Value) -> bool:
     """With a constant bias, or with none."""
     summed = (_with_constant(graph.producer(value), "add", value) or (value,))[0]
-    product = graph.producer(summed)
-    return product is not None and _channel_axes(product, summed) is not None
+    gemm = graph.producer(summed)
+    return gemm is not None and _channel_axes(gemm, summed) is not None
 
 
 def _scale_weights(graph: Rewriter, call: OpCall, results: tuple[Value, ...]) -> Replacement:
@@ -58,10 +58,10 @@ def _scale_weights(graph: Rewriter, call: OpCall, results: tuple[Value, ...]) ->
     value, scale = operands
     add = _with_constant(graph.producer(value), "add", value)
     summed = add[0] if add else value
-    product = graph.producer(summed)
-    if not product or (add and graph.readers(summed) > 1) or not (axes := _channel_axes(product, summed)):
+    gemm = graph.producer(summed)
+    if not gemm or (add and graph.readers(summed) > 1) or not (axes := _channel_axes(gemm, summed)):
         return None
-    (data, weight), (result_axis, weight_axis) = product.args, axes
+    (data, weight), (result_axis, weight_axis) = gemm.args, axes
     if not isinstance(weight, Constant) or weight.dtype != scale.dtype or graph.readers(weight) > 1:
         return None
     if any(
@@ -72,20 +72,18 @@ def _scale_weights(graph: Rewriter, call: OpCall, results: tuple[Value, ...]) ->
         return None
     factors = Constant.of(scale.numpy().reshape(-1, *[1] * (len(weight.shape) - 1 - weight_axis)), scale.name)
     bias = graph.emit(op("multiply", add[1], scale)) if add else None
-    scaled = graph.emit(
-        OpCall(product.op, (data, graph.emit(op("multiply", weight, factors))), product.attrs), [summed]
-    )
+    scaled = graph.emit(OpCall(gemm.op, (data, graph.emit(op("multiply", weight, factors))), gemm.attrs), [summed])
     return graph.emit(op("add", scaled, bias), absorbing=[value]) if bias else scaled
 
 
 def _merge_biases(graph: Rewriter, call: OpCall, results: tuple[Value, ...]) -> Replacement:
-    """Only after a product, whose sum is reordered anyway: elsewhere `x + c - c` may be meant to round `x`."""
+    """Only after a GEMM, whose sum is reordered anyway: elsewhere `x + c - c` may be meant to round `x`."""
     if not (outer := _with_constant(call, "add", results[0])) or graph.readers(outer[0]):
         return None
     if not (inner := _with_constant(graph.producer(outer[0]), "add", outer[0])):
         return None
-    product = graph.producer(inner[0])
-    if not product or not _channel_axes(product, inner[0]):
+    gemm = graph.producer(inner[0])
+    if not gemm or not _channel_axes(gemm, inner[0]):
         return None
     a, b = inner[1], outer[1]
     sizes = a.type.static_shape or (), b.type.static_shape or ()
@@ -104,7 +102,7 @@ def _with_constant(call: OpCall | None, name: str, result: Value) -> tuple[Value
 
 
 def _channel_axes(call: OpCall, result: Value) -> tuple[int, int] | None:
-    """Where the output channels of a product are: in its result, and in its weights."""
+    """Where the output channels of a GEMM are: in its result, and in its weights."""
     if call.op.name == "matmul" and len(call.args[1].shape) > 1:
         return len(result.shape) - 1, len(call.args[1].shape) - 1
     if "kernel_layout" in call.attrs and (call.attrs["groups"] == 1 or not call.op.name.endswith("_transpose")):

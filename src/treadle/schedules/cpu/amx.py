@@ -1,4 +1,4 @@
-"""The schedule for a product or a convolution of whole tiles of narrow numbers, on a CPU with tile instructions.
+"""The schedule for a matmul or a convolution of whole tiles of low-precision numbers, on a CPU with tile instructions.
 
 One intrinsic makes a strip of the result, a panel wide and a chunk of rows tall, in the first-level cache. The epilogue
 then takes the strip from there.
@@ -17,7 +17,7 @@ from treadle.ir.instructions import MOST_SQUARES, STRIP_SIDE, tile_instruction
 from treadle.ir.stmt import AxisKind, Block, Store
 from treadle.ir.visit import same, subexpressions
 from treadle.schedules.context import Context, block_loads, read_at, size
-from treadle.schedules.cpu.dots import narrow_factors
+from treadle.schedules.cpu.dots import widened_factors
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
 from treadle.schedules.steps.gemm import Gemm, gemm_of
 from treadle.schedules.steps.loops import fused
@@ -31,7 +31,7 @@ _ENOUGH_TASKS = 16
 def _whole_strip(ctx: Context, handle: BlockRV) -> Strip | None:
     """The strip that is as tall as the block's result, or one square tall if that is symbolic."""
     block = ctx.block(handle)
-    factors, store, summed = narrow_factors(block), sole_store(block), block.axes_of(AxisKind.REDUCE)
+    factors, store, summed = widened_factors(block), sole_store(block), block.axes_of(AxisKind.REDUCE)
     if not (factors and store and len(summed) in (1, 3) and ctx.target.kind == "cpu" and _starts_at_zero(block)):
         return None
     (left, right), (*taps, depth), count = factors, summed, 1 if len(summed) == 1 else 2
@@ -62,7 +62,7 @@ def _starts_at_zero(block: Block) -> bool:
     return isinstance(first, Store) and first.value is Const(0, first.buffer.dtype)
 
 
-def is_strips(ctx: Context, handle: BlockRV) -> bool:
+def fits_amx(ctx: Context, handle: BlockRV) -> bool:
     return _whole_strip(ctx, handle) is not None
 
 
@@ -122,7 +122,7 @@ def _plan(ctx: Context, gemm: Gemm, whole: Strip) -> tuple[Strip, bool]:
 
 
 def _stage_left(ctx: Context, handle: BlockRV, gemm: Gemm) -> BlockRV | None:
-    """The stage that makes the left operand, unless it only copies one that is laid out alike."""
+    """The stage that makes A, unless it only copies one that is laid out alike."""
     producer = ctx.producer(gemm.a.buffer, handle)
     if producer is None:
         return None
@@ -149,7 +149,7 @@ def _copy_rows(ctx: Context, stage: BlockRV, outer: int) -> None:
 
 
 def _epilogue(ctx: Context, handle: BlockRV) -> BlockRV:
-    """The sole consumer, with its axes numbered as the product's are, or else a new copy."""
+    """The sole consumer, with its axes numbered as the matmul's are, or else a new copy."""
     if (consumer := ctx.consumer(handle)) is not None:
         block, (result,) = ctx.block(consumer), ctx.outputs(handle)
         loads = [load for load in block_loads(block) if load.buffer not in ctx.func.buffers]

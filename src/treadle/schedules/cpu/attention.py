@@ -13,7 +13,7 @@ from treadle.ir.expr import ONE, static
 from treadle.ir.visit import same
 from treadle.schedules.context import Context, block_loads, size, volume
 from treadle.schedules.cpu.blocking import register_tiles
-from treadle.schedules.cpu.gemm import multiply_below, stage_a
+from treadle.schedules.cpu.gemm import multiply_in_place, stage_a
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
 from treadle.schedules.cpu.rows import gather_stages, row_stages, vectorize_stages
 from treadle.schedules.epilogues import epilogue_of
@@ -100,8 +100,8 @@ def attention(ctx: Context, handle: BlockRV) -> None:
             if is_private := by_head and not side.is_constant:
                 sch.compute_at(packer, task, preserve_unit_loops=True)
             fill_operand(ctx, packer, side.gemm.b, is_private)
-        multiply_below(ctx, scorer, first.tile, scores)
-        multiply_below(ctx, handle, second.tile, result)
+        multiply_in_place(ctx, scorer, first.tile, epilogue=scores)
+        multiply_in_place(ctx, handle, second.tile, epilogue=result)
 
     with section(sch, "Run the other stages in vector lanes."):
         vectorize_stages(ctx, stages, outer + (row_loop is not None))

@@ -13,7 +13,7 @@ from treadle.schedules.threads import is_copy_worth_threads, run_on_threads
 from treadle.scheduling.handles import BlockRV
 
 
-def narrow_factors(block: Block) -> tuple[Load, Load] | None:
+def widened_factors(block: Block) -> tuple[Load, Load] | None:
     """The two elements whose product a block sums, if it only widens them first."""
     found = accumulation(block)
     match found and found.store.value:
@@ -24,7 +24,7 @@ def narrow_factors(block: Block) -> tuple[Load, Load] | None:
 
 def dot_for(ctx: Context, handle: BlockRV, gemm: Gemm) -> Instruction | None:
     """A must have the steps of the innermost sum side by side. Packing puts B's so."""
-    factors, last = narrow_factors(ctx.block(handle)), gemm.k[-1]
+    factors, last = widened_factors(ctx.block(handle)), gemm.k[-1]
     if factors is None or ctx.target.kind != "cpu" or gemm.a.buffer is gemm.b.buffer:
         return None
     instruction = dot_instruction(factors[0].dtype, factors[1].dtype, ctx.target.features)

@@ -4,6 +4,8 @@ A tile of C stays in registers while a packed panel of B streams past it. The ep
 registers.
 """
 
+from typing import Any
+
 from treadle.ir.expr import Expr, Load
 from treadle.ir.instructions import Instruction
 from treadle.ir.visit import substitute
@@ -60,11 +62,11 @@ def matmul(ctx: Context, handle: BlockRV) -> None:
         run_on_threads(ctx, shared if threaded else None)
 
 
-def multiply_below(ctx: Context, handle: BlockRV, tile: Tile, epilogue: BlockRV | None = None) -> None:
-    """For a GEMM inside the loops of another block. Its B is packed if that is a weight."""
+def multiply_in_place(ctx: Context, handle: BlockRV, tile: Tile, **options: Any) -> LoopRV | None:
+    """For a GEMM that another rule has placed. Its B is packed if that is a weight. The options are `multiply`'s."""
     gemm, unroll = require_gemm(ctx.sch, handle), Size.named("unroll", plan_unrolling(ctx))
     pack_b = gemm.b.buffer in ctx.constants and can_pack(gemm.b, gemm.n.var)
-    multiply(ctx.sch, handle, *tile.named, unroll=unroll, epilogue=epilogue, pack_b=pack_b)
+    return multiply(ctx.sch, handle, *tile.named, unroll=unroll, pack_b=pack_b, **options)
 
 
 def _task_loops(nest: Nest, plan: GemmPlan) -> list[LoopRV]:

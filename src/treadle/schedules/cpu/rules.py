@@ -1,7 +1,7 @@
 """The rules for a CPU, in the order in which they are tried."""
 
 from treadle.schedules.context import Context, is_injective
-from treadle.schedules.cpu.amx import is_strips, strips
+from treadle.schedules.cpu.amx import fits_amx, strips
 from treadle.schedules.cpu.attention import attention, is_attention
 from treadle.schedules.cpu.elementwise import elementwise, is_elementwise
 from treadle.schedules.cpu.gemm import is_matmul, matmul
@@ -16,7 +16,7 @@ TRANSFORMED = (Rule("winograd", is_winograd, winograd),)
 """For stages that a graph pass made. Their matmul is none of the model's, so registered schedules come after these."""
 REDUCTIONS = (
     Rule("attention", is_attention, attention),
-    Rule("amx", is_strips, strips),
+    Rule("amx", fits_amx, strips),
     Rule("gemm", is_matmul, matmul),
     Rule("window", is_window, window),
     Rule("rows", shares_rows, rows),

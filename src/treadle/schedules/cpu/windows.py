@@ -55,7 +55,7 @@ def window(ctx: Context, handle: BlockRV) -> None:
     outer = [loop_of[axis] for axis in block.axes_of(AxisKind.SPATIAL) if axis not in (across, along)]
     summed = [loop_of[axis] for axis in block.axes_of(AxisKind.REDUCE) if axis is not tap]
     vectors, lane = split(sch, loop_of[across], width, "vectors", "lane")
-    # One row of the window is written out. All of it would take a copy of the code for each corner and edge.
+    # One row of the window is unrolled. All of it would take a copy of the code for each corner and edge.
     short = static(tap.extent) is not None and size(tap.extent) <= _UNROLLED_TAPS
     tiles, tile = [vectors], [loop_of[tap], lane]
     if along is not None:

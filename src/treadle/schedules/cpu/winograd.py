@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from treadle import dtype as dt
 from treadle.schedules.context import Context, block_loads, size, volume
-from treadle.schedules.cpu.blocking import choose_tile
-from treadle.schedules.cpu.gemm import matmul, multiply_below
+from treadle.schedules.cpu.blocking import choose_tile, most_rows
+from treadle.schedules.cpu.gemm import multiply_in_place
 from treadle.schedules.steps import compute_all_at, tile_image, transform_tiles, unroll_cases
 from treadle.schedules.steps.gemm import Gemm, gemm_of, require_gemm
 from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.outline import section, split
 from treadle.schedules.steps.tiling import Tile
 from treadle.schedules.steps.transforms import choosing_indices
-from treadle.schedules.threads import coarse_part, even_part, is_worth_threads, run_on_threads
+from treadle.schedules.threads import coarse_part, even_part, fine_part, is_worth_threads, run_on_threads
 from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.notes import Size
 
@@ -63,6 +63,7 @@ class _Plan:
     channels: int
     tile: Tile
     chunk: int
+    """In the image's tiles; or where tasks are positions, in register tiles."""
 
     @property
     def widths(self) -> tuple[Size, Size]:
@@ -81,7 +82,7 @@ def _in_chunks(ctx: Context, before: list[BlockRV], handle: BlockRV, after: list
         compute_all_at(sch, before[-1:] if is_private else [], chunks)
     with section(sch, "Transform, multiply at each position, and transform back."):
         inputs = transform_tiles(sch, before, *plan.widths, outer=int(is_private))
-        multiply_below(ctx, handle, plan.tile)
+        multiply_in_place(ctx, handle, plan.tile)
         for stage in after[:-1]:
             unroll_cases(sch, stage, plan.widths[1], outer=3)
         for task in ([chunks] if is_private else [inputs, fused(sch, [chunks, panel])]) if threaded else []:
@@ -91,15 +92,16 @@ def _in_chunks(ctx: Context, before: list[BlockRV], handle: BlockRV, after: list
 def _in_phases(ctx: Context, before: list[BlockRV], handle: BlockRV, after: list[BlockRV], plan: _Plan) -> None:
     """For few tiles, which would make few tasks: each of the three phases is finished before the next."""
     sch, threaded = ctx.sch, is_worth_threads(ctx, handle)
-    with section(sch, "Transform the input, and the sums back into the image."):
+    with section(sch, "Transform the input, and multiply at each position."):
         inputs = transform_tiles(sch, before, *plan.widths)
-        tiles, panel = tile_image(sch, after[-1], [handle, *after][-2], Size.named("width", plan.tile.columns))
+        panels = multiply_in_place(ctx, handle, plan.tile, tiles_in_task=Size.named("tiles_in_task", plan.chunk))
+    with section(sch, "Transform the sums back into the image."):
+        tiles, panel = tile_image(sch, after[-1], [handle, *after][-2], Size.named("width", 2 * plan.lanes))
         compute_all_at(sch, after[:-1], panel)
         for stage in after[:-1]:
             unroll_cases(sch, stage, plan.widths[1], outer=2)
-        for task in [inputs, fused(sch, [tiles, panel])] if threaded else []:
+        for task in [inputs, panels, fused(sch, [tiles, panel])] if threaded else []:
             run_on_threads(ctx, task)
-    matmul(ctx, handle)
 
 
 def _plan(ctx: Context, gemm: Gemm, lanes: int) -> _Plan:
@@ -107,10 +109,10 @@ def _plan(ctx: Context, gemm: Gemm, lanes: int) -> _Plan:
     tiles, columns, depth = gemm.rows, size(gemm.n.extent), volume(gemm.k)
     channels = lanes * even_part(-(-depth // lanes), _CHANNELS // lanes)
     tasks = ctx.choose("tasks", "chunks" if tiles > columns else "positions", ("chunks", "panels", "positions"))
-    if tasks == "positions":
-        return _Plan(tasks, lanes, channels, Tile(1, min(2 * lanes, columns)), 0)
-    tile = choose_tile(ctx, tiles, columns, lanes, 6, volume(gemm.batch))
+    tile = choose_tile(ctx, tiles, columns, lanes, most_rows(gemm) if tasks == "positions" else 6, volume(gemm.batch))
     rows, panels = -(-tiles // tile.rows), 1 if tasks == "chunks" else -(-columns // tile.columns)
+    if tasks == "positions":
+        return _Plan(tasks, lanes, channels, tile, fine_part(ctx, volume(gemm.batch) * panels, rows))
     row_bytes = volume(gemm.batch) * dt.itemsize(gemm.a.dtype) * (depth if tasks == "chunks" else tile.columns)
     # A weight must meet a few register tiles each time it is fetched, and a chunk's sums should stay in the cache.
     most = max(ctx.target.l2_bytes // 2 // (row_bytes * tile.rows), 4)

@@ -111,7 +111,7 @@ def _three_levels(ctx: Context, name: str, loop: LoopRV, tile: int, usual: int) 
 
 
 def _order_sum(ctx: Context, loops: list[LoopRV]) -> tuple[list[LoopRV], list[LoopRV]]:
-    """The loops of a reduction, and the innermost steps of it that are written out."""
+    """The loops of a reduction, and the innermost steps of it that are unrolled."""
     moving = [n for n, loop in enumerate(loops) if size(ctx.extent(loop)) > 1]
     if not moving:
         return loops, []

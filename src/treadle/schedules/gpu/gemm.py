@@ -1,4 +1,4 @@
-"""The schedule for matrix products, plain or batched, and for convolutions, ordinary or grouped.
+"""The schedule for matmuls, plain or batched, and for convolutions, ordinary or grouped.
 
 A block of threads copies a step of each operand to shared memory, and each thread adds to its own tile of the result in
 registers. The epilogue takes the tile straight from there.

@@ -106,9 +106,9 @@ def _fusable(digits: list[_Digit]) -> tuple[list[_Digit], list[_Digit]]:
 
 
 class Prepared(NamedTuple):
-    """`product` has a loop for each axis, and whole tiles. `results` empty its buffer; `copies` fill shared ones."""
+    """`matmul` has a loop for each axis, and whole tiles. `results` empty its buffer; `copies` fill shared ones."""
 
-    product: BlockRV
+    matmul: BlockRV
     results: list[BlockRV]
     copies: list[BlockRV]
 

@@ -63,14 +63,14 @@ FORMULAS = (
 
 
 def schedule_with_producers(ctx: Context, inner: Mapping[BlockRV, list[BlockRV]]) -> None:
-    """`inner` has the stages to compute inside each consumer. A product takes in a lone formula without being asked."""
+    """`inner` has the stages to compute inside each consumer. A matmul takes in a lone formula without being asked."""
     for consumer, stages in inner.items():
         if len(stages) == 1 and is_injective(ctx.block(stages[0])) and is_matmul(ctx, consumer):
             with suppress(ScheduleError), ctx.atomically():
                 for rule in REDUCTIONS:
                     apply_rule(ctx, rule, consumer)
                 if stages[0] in ctx.pending:
-                    raise ScheduleError("the product has left the formula out")
+                    raise ScheduleError("the matmul has left the formula out")
                 continue
         if stages:
             with_producers(ctx, consumer, stages)

@@ -1,4 +1,4 @@
-"""The schedule for float16 products and convolutions on NVIDIA's tensor cores, which sum in float32.
+"""The schedule for float16 matmuls and convolutions on NVIDIA's tensor cores, which sum in float32.
 
 Each of four warps holds a quarter of the block's tile in fragments. The results go through shared memory to the
 epilogue, since no thread knows which elements of a fragment it has.

@@ -1,13 +1,16 @@
 """Packing an operand in panels, which is the order in which a microkernel reads it."""
 
 import math
+from collections.abc import Mapping
 
 from treadle import dtype as dt
 from treadle.analysis.regions import outside_accesses
 from treadle.analysis.structure import sole_store
+from treadle.arith.analyzer import simplify
 from treadle.errors import ScheduleError
-from treadle.ir.expr import Expr, Load, Var, static
+from treadle.ir.expr import ZERO, Expr, Load, Var, static
 from treadle.ir.stmt import AxisKind, Block
+from treadle.ir.visit import substitute
 from treadle.schedules.context import block_loads, moving_axes, size, stride
 from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.outline import public_step, statement_of
@@ -51,7 +54,7 @@ def pack(
         raise ScheduleError(f"cannot pack: width, depth and group are whole numbers, not {(width, depth, group)}")
     others = [each for each in found.axes_of(AxisKind.SPATIAL) if batched and each.var is not column]
     inside = [*others, *found.axes_of(AxisKind.REDUCE)]
-    across = next(n for n, each in enumerate(load.indices) if each is column)
+    across = next(n for n, each in enumerate(load.indices) if column in each.vars)
     ranks = [next((n for n, axis in enumerate(inside) if axis.var in each.vars), -1) for each in load.indices]
     inner = sorted((n for n, rank in enumerate(ranks) if rank >= 0), key=ranks.__getitem__)
     outer = [n for n in range(len(load.indices)) if n != across and n not in inner]
@@ -122,9 +125,14 @@ def _operand(block: Block, index: int, axis: int) -> tuple[Load, Var]:
         has = f"{len(inputs)} inputs and {len(axes)} spatial axes"
         raise ScheduleError(f'cannot pack input {index!r} across axis {axis!r}: "{block.name}" has {has}') from None
     for load in reversed(block_loads(block)):
-        if load.buffer is buffer and can_pack(load, column):
+        origin = dict.fromkeys(load.vars - {each.var for each in block.axes}, ZERO)  # that of a block around it
+        if load.buffer is buffer and can_pack(_at(load, origin), column):
             return load, column
     raise ScheduleError(f"cannot pack {buffer.name}: {column.name} is not the whole index of one of its dimensions")
+
+
+def _at(load: Load, values: Mapping[Var, Expr]) -> Load:
+    return Load(load.buffer, tuple(simplify(substitute(index, values)) for index in load.indices))
 
 
 def _axis_in(block: Block, index: Expr) -> int:

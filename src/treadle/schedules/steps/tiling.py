@@ -10,6 +10,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import Buffer, static
 from treadle.schedules.context import input_index, size
 from treadle.schedules.steps.gemm import require_gemm
+from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.outline import name_result, public_step, split, statement_of
 from treadle.schedules.steps.panels import can_pack, fill_panels, pack
 from treadle.schedules.steps.registers import accumulate_in_registers, unroll_tile
@@ -81,21 +82,24 @@ def multiply(
     unroll: int = 4,
     epilogue: BlockRV | None = None,
     pack_b: bool = False,
-) -> None:
-    """The library's GEMM on one thread, for a block whose innermost loops are one for each of its axes, in order.
+    tiles_in_task: int = 0,
+) -> LoopRV | None:
+    """The library's GEMM, for a block whose innermost loops are one for each of its axes, in order.
 
     Your own loops may be around those. A tile of `rows` by `columns` stays in registers for the whole of K, and the
     `epilogue`, or else a new copy, takes it out. A block with no init, as `blockize` leaves, adds to what C holds.
-    With `pack_b`, all of B is packed beforehand, which needs the block to index B's columns by N alone.
+    With `pack_b`, B is packed beforehand: all of it, or in a nested block the part that the block around it reads.
+    With `tiles_in_task`, it returns a loop for threads to share, whose iterations are that many tiles of one panel.
     """
     block = sch.get_block(block) if isinstance(block, str) else block
     gemm, found = require_gemm(sch, block), statement_of(sch, block)
     outer, has_init = len(sch.get_loops(block)) - len(found.axes), bool(found.init)
-    if not all(isinstance(each, int) and each > 0 for each in (rows, columns, unroll)):
-        raise ScheduleError(f"cannot multiply: rows, columns and unroll are whole numbers, not {rows, columns, unroll}")
+    if not all(isinstance(each, int) and each > 0 for each in (rows, columns, unroll, tiles_in_task or 1)):
+        raise ScheduleError(f"cannot multiply: its sizes are whole numbers, not {rows, columns, unroll, tiles_in_task}")
     reads = [load for load in gemm.b_reads if load is gemm.b or can_pack(load, gemm.n.var)] if pack_b else []
-    packers = [pack(sch, block, _index_of(sch, block, load.buffer), columns, batched=True) for load in reads]
-    nest = tile_gemm(sch, block, Blocking(Tile(rows, columns), Order.PANELS, 0, 0, 1, unroll))
+    batched, piece = not tiles_in_task, tiles_in_task if tiles_in_task * rows < gemm.rows else 0
+    packers = [pack(sch, block, _index_of(sch, block, load.buffer), columns, batched=batched) for load in reads]
+    nest = tile_gemm(sch, block, Blocking(Tile(rows, columns), Order.PANELS, 0, piece, 1, unroll))
     result = epilogue or (sch.cache_write(block, 0, "local") if has_init else None)
     if result is not None:
         sch.reverse_compute_at(result, nest.home)
@@ -108,7 +112,8 @@ def multiply(
         fill_panels(sch, packer, parallel=True)
     if packers and (store := sole_store(statement_of(sch, packers[0]))):
         index = _index_of(sch, block, store.buffer)
-        sch.prefetch(block, index, (nest.matrix or nest.outer)[-1], at=nest.summed[-1], offset=1)
+        sch.prefetch(block, index, ((batched and nest.matrix) or nest.panel)[-1], at=nest.summed[-1], offset=1)
+    return fused(sch, nest.outer) if tiles_in_task else None
 
 
 def _index_of(sch: BaseSchedule, block: BlockRV, buffer: Buffer) -> int:

@@ -1,6 +1,6 @@
 """The built-in intrinsics for AMX.
 
-Each makes a strip of a product or a convolution, 32 columns wide, from one packed panel of the weights. It configures
+Each makes a strip of a matmul or a convolution, 32 columns wide, from one packed panel of the weights. It configures
 the tile registers and leaves nothing in them, so it can stand anywhere.
 """
 
@@ -26,7 +26,7 @@ _NAME = re.compile(rf"([a-z0-9]+)_(?:{_N}x)?{_N}x{STRIP_SIDE}x{_N}(?:_{_N}x{_N}_
 
 @dataclass(frozen=True)
 class Strip:
-    """`rows` is (rows,) for a product, and (height, width) for a convolution, which also has a `window` of two sizes.
+    """`rows` is (rows,) for a matmul, and (height, width) for a convolution, which also has a `window` of two sizes.
 
     With `prefetch`, it asks as it goes for the memory after the panel, where the next one is.
     """
@@ -77,7 +77,7 @@ class Strip:
         return PrimFunc((a, b, c), self._described(a, b, c)), PrimFunc((a, b, c), self._on_tiles(a, b, c))
 
     def _under(self, row: Sequence[Expr], tap: Sequence[Expr]) -> list[Expr]:
-        """The row of the left operand that a tap of the window for a row of the result falls on."""
+        """The row of A that a tap of the window for a row of the result falls on."""
         return [i * self.stride + r for i, r in zip(row, tap)] if self.window else list(row)
 
     def _described(self, a: Buffer, b: Buffer, c: Buffer) -> Body:
@@ -93,7 +93,7 @@ class Strip:
         return _nest(loops, sizes, (Block("strip", axes, (update,), init=(init,)),))
 
     def _on_tiles(self, a: Buffer, b: Buffer, c: Buffer) -> Body:
-        """Registers 0 to 3 hold two by two tiles of sums, 4 and 5 the left operand, and 6 and 7 the right one."""
+        """Registers 0 to 3 hold two by two tiles of sums, 4 and 5 A, and 6 and 7 B."""
         squares = [size // part for size, part in zip(self.rows, self.square)]
         steps = [*self.window, self.depth // self.step]
         square, step = [Var("square") for _ in squares], [Var("step") for _ in steps]
@@ -116,7 +116,7 @@ class Strip:
         def store(i: int, j: int) -> Stmt:
             return _move(x86.TILE_STORE, 2 * i + j, c, (*first_row(i), j * TILE_ROWS), c.element_strides[-2])
 
-        # Each load comes just before its first use, since a register is not free until its last product is done.
+        # Each load comes just before its first use, since a register is not free until its last matmul is done.
         summing = [left(0), right(0), multiply(0, 0), right(1), multiply(0, 1), left(1), multiply(1, 0), multiply(1, 1)]
         if self.prefetch:
             summing.append(_prefetch(b, [*square, *step], squares, steps))

@@ -1,4 +1,4 @@
-"""The built-in intrinsics for x86's products of narrow numbers. Each is named after its instruction."""
+"""The built-in intrinsics for x86's products of low-precision numbers. Each is named after its instruction."""
 
 from treadle.ir.expr import ZERO, Buffer, Const, Var
 from treadle.ir.instructions import DOT_INSTRUCTIONS, Instruction

@@ -67,7 +67,7 @@ def vectorize(state: ScheduleState, loop: LoopRV) -> None:
 
 
 def unroll(state: ScheduleState, loop: LoopRV) -> None:
-    """Writes out each iteration of a loop of constant extent.
+    """Makes a copy of the body for each iteration of a loop of constant extent.
 
     Before::
 

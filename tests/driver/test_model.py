@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 from support.small_models import agrees, make_model, perceptron
 
-from treadle.driver import assembler, compile
+from treadle.driver import compile, unit_pool
 from treadle.driver.checking import Schedule
 from treadle.errors import InputError, ScriptError, UnsupportedError
 from treadle.interpreter import interpret
@@ -28,8 +28,8 @@ def model():
 @pytest.fixture
 def compiled_names(monkeypatch):
     """The names of the kernels that are compiled."""
-    names, original = [], assembler.compile_unit
-    monkeypatch.setattr(assembler, "compile_unit", lambda name, *rest: names.append(name) or original(name, *rest))
+    names, original = [], unit_pool.compile_unit
+    monkeypatch.setattr(unit_pool, "compile_unit", lambda job, *rest: names.append(job.name) or original(job, *rest))
     return names
 
 

@@ -80,7 +80,9 @@ def test_regions_are_aligned_for_many_channels_at_once(mode, ratio):
 def test_rows_of_loops_are_shared_out(case, steps):
     model = td.compile(case[0], threads=2)
     assert_same(model(*case[1].values()), expected(*case))
-    assert [step for step in ("parallel", "vectorize") if step in str(model.kernels[0].trace)] == steps
+    assert [
+        step for step in ("parallel", "vectorize") if step in {each.name for each in model.kernels[0].trace}
+    ] == steps
 
 
 @pytest.mark.parametrize("limits", [(Fixed([3]), Fixed([0.3]), Fixed([0.4])), (Fixed([2**63 - 1]), Fixed([0.1]))])

@@ -50,6 +50,11 @@ def typical(extent: Expr, unknown: int = TYPICAL_SIZE) -> int:
     return max(value, 1 if all(stated) else unknown)
 
 
+def is_guess(*extents: Expr) -> bool:
+    """Whether `typical` has nothing to go by for one of their sizes."""
+    return not all(_stated_for(var) for extent in extents for var in extent.vars)
+
+
 def _stated_for(var: Var) -> int | None:
     sizes = _stated.get()
     return sizes.get(_spelling(var.name)) if sizes and isinstance(var, SizeVar) else None

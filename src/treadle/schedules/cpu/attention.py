@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from treadle import dtype as dt
 from treadle.analysis.structure import sole_store
+from treadle.analysis.typical import is_guess
 from treadle.ir.expr import ONE, static
 from treadle.ir.visit import same
 from treadle.schedules.context import Context, block_loads, size, volume
@@ -30,6 +31,7 @@ from treadle.scheduling.notes import Size
 _SCORE_BYTES = 16 << 10
 """A chunk's scores should fit in the first-level cache twice, but a packed panel must meet a few tiles of rows."""
 _LEAST_ROWS = 24
+_LEAST_HEADS = 6
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,9 @@ def _plan(ctx: Context, gemm: Gemm, height: int, heads: int) -> tuple[int, bool]
     """The rows in a chunk, and whether a task is a whole head, which then packs its own keys and values."""
     tiles = -(-size(gemm.m.extent if gemm.m else ONE) // height)
     most = max(_SCORE_BYTES // (volume([gemm.n]) * height * dt.itemsize(gemm.b.dtype)), _LEAST_ROWS // height, 1)
-    by_head = heads > 1 and ctx.choose("by_head", spreads_well(ctx, heads) or tiles <= 2 * most, (False, True))
+    is_short = tiles <= 2 * most or (gemm.m is not None and is_guess(gemm.m.extent))  # packing is then much of the work
+    by_head = spreads_well(ctx, heads) or (is_short and heads >= _LEAST_HEADS)
+    by_head = heads > 1 and ctx.choose("by_head", by_head, (False, True))
     usual = even_part(tiles, most) if by_head else coarse_part(ctx, heads, tiles, most)
     return ctx.choose("chunk", usual, (even_part(tiles, n) for n in (2, 4, 8, 16))) * height, by_head
 

@@ -6,8 +6,9 @@ Its stages have the shape (*positions, tile, channel).
 from dataclasses import dataclass
 
 from treadle import dtype as dt
+from treadle.analysis.typical import is_guess
 from treadle.schedules.context import Context, block_loads, size, volume
-from treadle.schedules.cpu.blocking import choose_tile, most_rows
+from treadle.schedules.cpu.blocking import choose_tile
 from treadle.schedules.cpu.gemm import multiply_in_place
 from treadle.schedules.steps import compute_all_at, tile_image, transform_tiles, unroll_cases
 from treadle.schedules.steps.gemm import Gemm, gemm_of, require_gemm
@@ -15,7 +16,7 @@ from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.outline import section, split
 from treadle.schedules.steps.tiling import Tile
 from treadle.schedules.steps.transforms import choosing_indices
-from treadle.schedules.threads import coarse_part, even_part, fine_part, is_worth_threads, run_on_threads
+from treadle.schedules.threads import busy_share, coarse_part, even_part, fine_part, is_worth_threads, run_on_threads
 from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.notes import Size
 
@@ -108,14 +109,23 @@ def _plan(ctx: Context, gemm: Gemm, lanes: int) -> _Plan:
     """A task is a chunk of tiles, with its own part of the input; or a chunk and a panel; or a position's GEMM."""
     tiles, columns, depth = gemm.rows, size(gemm.n.extent), volume(gemm.k)
     channels = lanes * even_part(-(-depth // lanes), _CHANNELS // lanes)
-    tasks = ctx.choose("tasks", "chunks" if tiles > columns else "positions", ("chunks", "panels", "positions"))
-    tile = choose_tile(ctx, tiles, columns, lanes, most_rows(gemm) if tasks == "positions" else 6, volume(gemm.batch))
-    rows, panels = -(-tiles // tile.rows), 1 if tasks == "chunks" else -(-columns // tile.columns)
-    if tasks == "positions":
-        return _Plan(tasks, lanes, channels, tile, fine_part(ctx, volume(gemm.batch) * panels, rows))
-    row_bytes = volume(gemm.batch) * dt.itemsize(gemm.a.dtype) * (depth if tasks == "chunks" else tile.columns)
-    # A weight must meet a few register tiles each time it is fetched, and a chunk's sums should stay in the cache.
-    most = max(ctx.target.l2_bytes // 2 // (row_bytes * tile.rows), 4)
-    options = (even_part(rows, n) for n in (1, 2, 3, 4, 6, 8, 12, 24))
-    chunk = ctx.choose("chunk", coarse_part(ctx, panels, rows, most), options)
+    tile = choose_tile(ctx, tiles, columns, lanes, 6, volume(gemm.batch))
+    rows, panels = -(-tiles // tile.rows), -(-columns // tile.columns)
+    row_bytes = volume(gemm.batch) * dt.itemsize(gemm.a.dtype) * tile.rows
+
+    def most_rows(width: int) -> int:
+        """A weight must meet a few register tiles each time it is fetched, and a chunk should stay in the cache."""
+        return even_part(rows, max(ctx.target.l2_bytes // 2 // (row_bytes * width), 4))
+
+    is_unknown = gemm.m is not None and is_guess(gemm.m.extent)
+    by_panels = is_unknown or busy_share(ctx, panels, rows, most_rows(tile.columns)) >= 1
+    usual = "chunks" if tiles > columns else "panels" if by_panels else "positions"
+    match tasks := ctx.choose("tasks", usual, ("chunks", "panels", "positions")):
+        case "positions":
+            return _Plan(tasks, lanes, channels, tile, fine_part(ctx, volume(gemm.batch) * panels, rows))
+        case "panels":
+            chunk = most_rows(tile.columns)
+        case _:
+            chunk = min(most_rows(depth), 4) if is_unknown else coarse_part(ctx, 1, rows, most_rows(depth))
+    chunk = ctx.choose("chunk", chunk, (even_part(rows, n) for n in (1, 2, 3, 4, 6, 8, 12, 24)))
     return _Plan(tasks, lanes, channels, tile, min(chunk * tile.rows, tiles))

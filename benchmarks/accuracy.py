@@ -8,7 +8,7 @@ import models
 import networks
 import numpy as np
 import torch
-from run import relative_error
+from racing import relative_error
 
 import treadle as td
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from engine import median_seconds
 from models import NAMES, fetch
-from run import relative_error
+from racing import relative_error
 
 import treadle
 

@@ -70,10 +70,10 @@ def median_seconds(run, duration):
     return statistics.median(end - start for start, end in samples)
 
 
-def serve(engine, path, settings, outputs):
+def serve(start, outputs):
     with os.fdopen(os.dup(1), "w", buffering=1) as replies:
         os.dup2(2, 1)  # what a library prints must not be taken for a reply
-        run = RUNNERS[engine](path, dict(np.load(Path(path).with_suffix(".npz"))), **json.loads(settings))
+        run = start()
         answer = run()
         print("answered", file=replies)
         np.savez(outputs, *answer)
@@ -82,4 +82,5 @@ def serve(engine, path, settings, outputs):
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[1:])
+    engine, path, settings, outputs = sys.argv[1:]
+    serve(lambda: RUNNERS[engine](path, dict(np.load(Path(path).with_suffix(".npz"))), **json.loads(settings)), outputs)

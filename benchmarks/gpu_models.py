@@ -12,7 +12,7 @@ from pathlib import Path
 import models
 import numpy as np
 import onnxruntime
-from run import relative_error
+from racing import relative_error
 
 import treadle as td
 

@@ -8,95 +8,39 @@ import argparse
 import importlib.metadata
 import importlib.util
 import json
-import os
-import signal
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import models
-import numpy as np
+from racing import Engine, EngineFailed, describe_processor, relative_error
 
 TITLES = {"treadle": "Treadle", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 MEGABYTE = 10**6
 
 
-class EngineFailed(Exception):
-    pass
-
-
-class Engine:
-    """A process that has loaded a model and answered once. It is stopped except during its turns."""
-
-    def __init__(self, name: str, path: Path, options: argparse.Namespace, scratch: Path, cleanup: ExitStack) -> None:
-        self.name, self.turns, self.resident_bytes = name, [], 0
-        self._outputs = scratch / f"{name}.npz"
-        script = Path(__file__).with_name("engine.py")
-        settings = {key: getattr(options, key) for key in ("threads", "target", "precision", "symbolic")}
-        command = [sys.executable, script, name, path, json.dumps(settings), self._outputs]
-        environment = os.environ | {"TREADLE_CACHE_DIR": str(scratch / "cache")}
-        if "--isa=avx2" in options.target:  # OpenVINO obeys this. ONNX Runtime has no such switch.
-            environment["ONEDNN_MAX_CPU_ISA"] = "AVX2"
-        start = time.perf_counter()
-        self._process = cleanup.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
-        )
-        cleanup.callback(self._process.kill)
-        self._reply()
-        self.first_answer = time.perf_counter() - start
-        self._run_for(0)
-
-    @property
-    def milliseconds(self) -> float:
-        return 1e3 * statistics.median(self.turns)
-
-    def outputs(self) -> list[np.ndarray]:
-        with np.load(self._outputs) as arrays:
-            return [array.astype(np.float64) for array in arrays.values()]
-
-    def take_turn(self, seconds: float) -> None:
-        self.turns.append(self._run_for(seconds))
-
-    def share_of_peak(self) -> float:
-        """The arithmetic that Treadle's kernels do in its best turn, over the most that the cores can do."""
-        return self._ask("roof") / min(self.turns)
-
-    def _ask(self, request: object) -> float:
-        self._process.send_signal(signal.SIGCONT)
-        print(request, file=self._process.stdin, flush=True)
-        reply = float(self._reply())
-        self._process.send_signal(signal.SIGSTOP)
-        return reply
-
-    def _run_for(self, seconds: float) -> float:
-        median = self._ask(seconds)
-        pages = int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1])
-        self.resident_bytes = max(self.resident_bytes, pages * os.sysconf("SC_PAGE_SIZE"))
-        return median
-
-    def _reply(self) -> str:
-        if line := self._process.stdout.readline():
-            return line
-        raise EngineFailed(f"{TITLES[self.name]} ended with status {self._process.wait()}")
+def start(name: str, path: Path, options: argparse.Namespace, scratch: Path, cleanup: ExitStack) -> Engine:
+    settings = {key: getattr(options, key) for key in ("threads", "target", "precision", "symbolic")}
+    command = [sys.executable, Path(__file__).with_name("engine.py"), name, path, json.dumps(settings)]
+    # OpenVINO obeys this. ONNX Runtime has no such switch.
+    variables = {"ONEDNN_MAX_CPU_ISA": "AVX2"} if "--isa=avx2" in options.target else {}
+    return Engine(name, command, scratch, cleanup, **variables)
 
 
 def race(path: Path, peers: list[str], options: argparse.Namespace) -> list[str]:
     """The model's row of the table. The first peer is the reference; any other may refuse the model."""
     with ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        rivals = [Engine(peers[0], path, options, scratch, cleanup)]
+        rivals = [start(peers[0], path, options, scratch, cleanup)]
         for name in peers[1:]:
             try:
-                rivals.append(Engine(name, path, options, scratch, cleanup))
+                rivals.append(start(name, path, options, scratch, cleanup))
             except EngineFailed as failure:
                 print(f"{path}: {failure}", file=sys.stderr)
         with ExitStack() as early_cleanup:
-            cold = Engine("treadle", path, options, scratch, early_cleanup)
-        warm = Engine("treadle", path, options, scratch, cleanup)
+            cold = start("treadle", path, options, scratch, early_cleanup)
+        warm = start("treadle", path, options, scratch, cleanup)
         for _ in range(options.rounds):
             for engine in (warm, *rivals):
                 engine.take_turn(options.seconds)
@@ -122,25 +66,10 @@ def rounding_engines(peers: list[str], options: argparse.Namespace) -> list[str]
     return ["treadle", *(peers[1:] if options.precision != "float32" else ())]
 
 
-def relative_error(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
-    """The largest difference over the largest magnitude, for the output where that is worst. NaN if any is NaN."""
-    if [array.shape for array in found] != [array.shape for array in expected]:
-        return np.inf
-    return np.max([np.abs(a - b).max(initial=0) / (np.abs(b).max(initial=0) or 1) for a, b in zip(found, expected)])
-
-
 def memory_limit(path: Path) -> float:
     """1.5 times the weights, which are the file and any named like NAME.onnx.data, plus 300 MB."""
     weights = sum(file.stat().st_size for file in path.parent.iterdir() if file.name.startswith(path.name))
     return 1.5 * weights + 300 * MEGABYTE
-
-
-def describe_processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
-    flags = facts.get("flags", "").split()
-    vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "no AVX2"
-    return f"{facts.get('model name', 'Unknown CPU')} ({vectors})"
 
 
 def describe_machine(peers: list[str], options: argparse.Namespace) -> str:

@@ -12,7 +12,7 @@ import models
 import networks
 import torch
 from engine import median_seconds
-from run import describe_processor, relative_error
+from racing import describe_processor, relative_error
 
 PAUSE = 0.3
 """In seconds."""

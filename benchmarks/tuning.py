@@ -8,7 +8,7 @@ from pathlib import Path
 
 import models
 import numpy as np
-from run import relative_error
+from racing import relative_error
 
 import treadle as td
 from treadle import te, tune

@@ -1,7 +1,7 @@
 """What symbolic sizes are taken to be, where only speed depends on them."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -27,8 +27,12 @@ def typically(sizes: Mapping[str, int]) -> Iterator[None]:
 
 
 def require_sizes_of(graph: Graph, names: Collection[str]) -> None:
-    values = (*graph.params, *(result for binding in graph.all_bindings for result in binding.results)) if names else ()
-    known = sorted({var.name for value in values for size in value.shape for var in size.vars})
+    values = (*graph.params, *(result for binding in graph.all_bindings for result in binding.results))
+    require_size_names((var for value in values for size in value.shape for var in size.vars), names)
+
+
+def require_size_names(sizes: Iterable[Var], names: Collection[str]) -> None:
+    known = sorted({var.name for var in sizes}) if names else []
     for name in names:
         if _spelling(name) not in map(_spelling, known):
             raise InputError(f"the model has no symbolic size named {name!r}; it has {', '.join(known) or 'none'}")

@@ -33,6 +33,7 @@ from treadle.target.precision import require_precision, warn_if_no_faster
 
 if TYPE_CHECKING:
     from treadle.ir.module import Module
+    from treadle.ir.stmt import PrimFunc
     from treadle.schedules import Rule
     from treadle.scheduling.intrinsics.registry import TensorIntrin
     from treadle.target.devices import Device
@@ -55,8 +56,11 @@ def compile(
     device: Device | None = None,
     intrinsics: Mapping[str, TensorIntrin] | None = None,
     typical_sizes: Mapping[str, int] | None = None,
-) -> Model:
-    """Compiles an ONNX file, an `onnx.ModelProto` or a `Module` whose main is a graph.
+) -> Any:
+    """Compiles an ONNX file, an `onnx.ModelProto` or a `Module` whose main is a graph, and returns a `Model`.
+
+    A `PrimFunc`, or a list of `te` tensors that are its parameters, gets the default schedule too. The result is then
+    called as `build`'s is, and has `kernels`.
 
     `shapes` fixes the shapes of inputs, and what stays symbolic is bound at each call. `outputs` names the tensors to
     return in place of the model's own. `progress(phase, done, total)` is called as the work goes on.
@@ -65,6 +69,7 @@ def compile(
     `device` is a `schedules.Device`, and `intrinsics` are `TensorIntrin`s by name: each for this model alone.
     Given a list of CPU targets, the model runs the best that this CPU can, and saves or exports them all.
     """
+    func = _as_function(model, target, shapes, precision, outputs)
     if isinstance(target, Sequence) and not isinstance(target, str):
         targets = list(dict.fromkeys(map(as_target, target)))
         if not targets or (len(targets) > 1 and any(each.kind != "cpu" for each in targets)):
@@ -78,6 +83,13 @@ def compile(
     require_precision(precision)
     warn_if_no_faster(precision, resolved)
     scheduler = Scheduler(resolved, threads, precision, database, extensions, _checked_sizes(typical_sizes))
+    if func is not None:
+        from treadle.driver.compiled_function import compile_function
+
+        with collecting_seldom():
+            compiled = compile_function(func, scheduler)
+        warn_of_slow_kernels(compiled.manifest)
+        return compiled
     _require_uncompiled(model)
     if DEFINITIONS:  # a user's operators are not in the file, so the cache must go by the imported module
         model, shapes, outputs = as_module(model, shapes, outputs), None, None
@@ -92,6 +104,26 @@ def compile(
     warn_of_slow_kernels(cast(Manifest, artifact.manifest))
     sources = sources_of(model, artifact.manifest["source_files"], database)
     return Model(artifact, threads, sources=sources, extensions=extensions)
+
+
+def _as_function(source: Any, target: Any, shapes: Any, precision: str, outputs: Any) -> PrimFunc | None:
+    """None if it is a model."""
+    if isinstance(source, str | os.PathLike):
+        return None
+    from treadle.ir.module import Module
+    from treadle.ir.stmt import PrimFunc
+
+    if isinstance(source, list | tuple):
+        from treadle.te import create_prim_func
+
+        source = create_prim_func(source)
+    elif isinstance(source, Module) and len(source.functions) == 1:
+        (source,) = source.functions.values()
+    if not isinstance(source, PrimFunc):
+        return None
+    if shapes or outputs is not None or precision != "float32" or not isinstance(target, str | Target):
+        raise InputError("shapes, outputs, precision and a list of targets apply to models, and not to one function")
+    return source
 
 
 def _checked_sizes(sizes: Any) -> dict[str, int]:
@@ -146,7 +178,7 @@ def as_module(model: Any, shapes: Any, outputs: Any) -> Module:
         return from_onnx(model, shapes=shapes, outputs=outputs)
     mod = model if isinstance(model, Module) else Module({"main": model})
     if not isinstance(mod.functions.get("main"), Graph):
-        raise ScriptError('compile takes a module whose "main" is a graph function; use build for a PrimFunc')
+        raise ScriptError('compile takes a module whose "main" is a graph function, or one PrimFunc: choose mod[name]')
     if shapes or outputs is not None:
         raise InputError("shapes and outputs apply to ONNX models; give them to from_onnx, which makes the module")
     verify(mod)

@@ -49,22 +49,28 @@ def replace_kernel(contents: Contents, name: str, schedule: BaseSchedule | Modul
 
 @default_float_mode()
 def replace_choices(contents: Contents, name: str, choices: Mapping[str, Any], threads: int) -> Artifact:
-    """The kernel's earlier choices stay, as long as they are still among the options."""
     old: Kernel = contents.kernels[name]
+    scheduler = replace(_scheduler(contents, threads), choices=with_earlier_choices(old, choices))
+    assembler = Assembler(contents.mod, scheduler, reused=_all_but(contents, old.name))
+    artifact = cache.store(None, lambda file: assembler.write(file, {}))
+    require_new_choices(old, Contents(artifact).kernels[old.name], choices)
+    return artifact
+
+
+def with_earlier_choices(old: Kernel, choices: Mapping[str, Any]) -> dict[str, Any]:
+    """The kernel's earlier choices stay, as long as they are still among the options."""
     if not isinstance(choices, Mapping):
         raise ScheduleError(f'choices are values by name, as in {{"unroll": 2}}, not {choices!r}')
     if old.origin != "default":
         raise ScheduleError(f"{old.name} has a {old.origin} schedule, which has no choices; change it with with_kernel")
-    earlier = {key: choice.value for key, choice in old.choices.items() if choice.value != choice.options[0]}
-    scheduler = replace(_scheduler(contents, threads), choices={**earlier, **choices})
-    assembler = Assembler(contents.mod, scheduler, reused=_all_but(contents, old.name))
-    artifact = cache.store(None, lambda file: assembler.write(file, {}))
-    new: Kernel = Contents(artifact).kernels[old.name]
+    return {key: choice.value for key, choice in old.choices.items() if choice.value != choice.options[0]} | {**choices}
+
+
+def require_new_choices(old: Kernel, new: Kernel, choices: Mapping[str, Any]) -> None:
     if old.rule is not None and new.rule != old.rule:
         reason = "; ".join(new.warnings) or "a saved model does not hold its rules, so compile it again with them"
         raise ScheduleError(f'the rule "{old.rule}" no longer schedules {old.name}: {reason}')
     require_chosen(new.choices, choices)
-    return artifact
 
 
 def replace_outputs(contents: Contents, outputs: Sequence[Value], threads: int) -> Artifact:

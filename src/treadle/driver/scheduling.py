@@ -63,7 +63,7 @@ class Scheduler:
             return self._schedule(func, constants)
 
     def _schedule(self, func: PrimFunc, constants: Sequence[int]) -> tuple[BaseSchedule, str, Report]:
-        from treadle.schedules.default import open_context, schedule_pending
+        from treadle.schedules.default import give_blocks, open_context, schedule_pending
         from treadle.schedules.review import review_as_it_is
         from treadle.schedules.table import UserRules
         from treadle.scheduling.schedule import BaseSchedule
@@ -78,6 +78,7 @@ class Scheduler:
             workload = Workload(func, self.target, constants, self.threads, self.precision)
             if found := select(self._rows, workload, self._allow_unsafe):
                 return found[1], "database", review_as_it_is(found[1].mod["main"], self.target, constants)
+        give_blocks(sch)
         ctx = replace(open_context(sch, self.target, constants=constants), wanted=self.choices)
         users = UserRules.of(self.target, self.extensions.rules)
         return sch, "default", schedule_pending(ctx, users, {}, is_whole=True)

@@ -17,6 +17,8 @@ from treadle.lowering.graph.host import host_for_func
 from treadle.lowering.kernel.hoist import Hoisted, hoist_constants, reversed_copy
 from treadle.runtime.program import Program
 from treadle.runtime.signature import Signature
+from treadle.schedules import Report
+from treadle.scheduling.trace import Trace
 from treadle.target import Target
 
 
@@ -80,12 +82,21 @@ def compile_unit(job: Job, scheduler: Scheduler, compiler: Executor) -> tuple[Un
     name, func, constants = job.name, job.func, job.constants
     sch, origin, report = scheduler.schedule(func, constants)
     backend = backend_for(scheduler.target)
-    scheduled, trace = sch.mod["main"], sch.trace.simplified()
+    scheduled = sch.mod["main"]
     hoisted = hoist_constants(scheduled, constants)
     lowered = backend.lower(hoisted.kernel)
     interface = PrimFunc(lowered.params, (), {"workspace": lowered.attrs["workspace"]})
     interface = interface.with_attr(IN_PLACE, True) if func.attrs.get(IN_PLACE) else interface
-    record = UnitRecord(
+    record = unit_record(name, origin, constants, interface, sch.trace, report)
+    unit = Unit(record, Code(compiler.submit(backend.translate({name: lowered}))), interface)
+    return unit, _packing(hoisted, scheduled.buffers[: job.arg_count], scheduler.threads, compiler)
+
+
+def unit_record(
+    name: str, origin: str, constants: Sequence[int], interface: PrimFunc, trace: Trace, report: Report
+) -> UnitRecord:
+    trace = trace.simplified()
+    return UnitRecord(
         name=name,
         origin=origin,
         constants=list(constants),
@@ -97,8 +108,6 @@ def compile_unit(job: Job, scheduler: Scheduler, compiler: Executor) -> tuple[Un
         choices={key: (choice.value, choice.options) for key, choice in report.choices.items()},
         cost=report.cost,
     )
-    unit = Unit(record, Code(compiler.submit(backend.translate({name: lowered}))), interface)
-    return unit, _packing(hoisted, scheduled.buffers[: job.arg_count], scheduler.threads, compiler)
 
 
 def _packing(hoisted: Hoisted, args: Sequence[Buffer], threads: int, compiler: Executor) -> Packing:

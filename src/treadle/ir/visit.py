@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from treadle.ir.expr import Binary, Buffer, DataVar, Element, Expr, Var, binary, cast
+from treadle.ir.expr import Binary, Buffer, DataVar, Element, Expr, Select, Var, binary, cast
 from treadle.ir.stmt import (
     Allocate,
     Assert,
@@ -293,3 +293,14 @@ def with_fresh_definitions(body: Body) -> Body:
     rename = substitution(variables)
     buffers = {buffer: replace(buffer, shape=tuple(map(rename, buffer.shape))) for buffer in buffers}
     return map_expressions(replace_buffers(body, buffers) if buffers else body, rename)
+
+
+def always_evaluated(*roots: Expr) -> list[Expr]:
+    """The subexpressions that are in no arm of a choice."""
+    found: dict[Expr, None] = {}
+    waiting = list(roots)
+    while waiting:
+        if (expr := waiting.pop()) not in found:
+            found[expr] = None
+            waiting += [expr.condition] if isinstance(expr, Select) else expr.operands
+    return list(found)

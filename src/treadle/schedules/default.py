@@ -10,7 +10,7 @@ from treadle.ir.stmt import PrimFunc
 from treadle.ir.visit import blocks_in
 from treadle.schedules.choices import require_chosen
 from treadle.schedules.context import Chooser, Context, is_untouched
-from treadle.schedules.cpu.rules import compute_inside
+from treadle.schedules.cpu.rules import compute_inside, schedule_irregular_nests
 from treadle.schedules.fusion_requests import FusionRequests, implied_by_scopes
 from treadle.schedules.gpu.rules import bind_irregular_nests, schedule_with_producers
 from treadle.schedules.inlining import inline_cheap_stages
@@ -20,6 +20,7 @@ from treadle.schedules.rules import Rule, apply_rules
 from treadle.schedules.stages import Stages
 from treadle.schedules.table import UserRules, rule_table
 from treadle.scheduling.handles import BlockRV
+from treadle.scheduling.primitives.inferring import has_plain_loops
 from treadle.scheduling.schedule import BaseSchedule
 from treadle.target import Target, as_target
 from treadle.target.gpu import GPUTarget
@@ -46,11 +47,20 @@ def apply(
         raise ScheduleError(f'fuse maps a block to the one that takes it, as in {{"add": "conv"}}, not {fuse!r}')
     if not isinstance(choices, Mapping | None):
         raise ScheduleError(f'choices are values by name, as in {{"unroll": 2}}, not {choices!r}')
-    ctx = replace(open_context(sch, target, blocks, constants, choose), wanted=choices or {})
+    _require_schedule(sch)
     with sch.atomically():
+        if blocks is None:
+            give_blocks(sch)
+        ctx = replace(open_context(sch, target, blocks, constants, choose), wanted=choices or {})
         report = schedule_pending(ctx, UserRules.of(ctx.target, rules), fuse or {}, is_whole=blocks is None)
         require_chosen(report.choices, ctx.wanted)
     return report
+
+
+def give_blocks(sch: BaseSchedule) -> None:
+    """To plain loops, which rules cannot see."""
+    if has_plain_loops(sch.mod[sch.get_block("root").function]):
+        sch.infer_blocks()
 
 
 def schedule_pending(ctx: Context, users: UserRules, fuse: Mapping[str, str], is_whole: bool) -> Report:
@@ -65,17 +75,18 @@ def schedule_pending(ctx: Context, users: UserRules, fuse: Mapping[str, str], is
         requests.reserve_epilogues(ctx)
         schedule = _schedule_for_gpu if is_gpu else _schedule_for_cpu
         schedule(ctx, rule_table(ctx.target, users), requests.inner_producers(ctx))
-        irregular = bind_irregular_nests(ctx) if is_gpu and is_whole else []
+        irregular = (bind_irregular_nests if is_gpu else schedule_irregular_nests)(ctx) if is_whole else []
         outcome = Outcome(stages, ctx.func)
         requests.require_granted(outcome)
     done = stages.in_order([*irregular, *(name for name, handle in handles.items() if handle not in ctx.pending)])
     left = [block for block in blocks_in(before.body) if block.name not in done]
+    rules = {handle.identity: rule for handle, rule in ctx.taken_by.items()}
     report = Report(
         scheduled=tuple(done),
         left=tuple(block.name for block in left),
         fused=outcome.fusions([name for name in done if name in handles], fuse),
         why_left={block.name: why_left(before, block, block.name in handles or is_whole) for block in left},
-        rules={name: ctx.taken_by[handle] for name, handle in handles.items() if handle in ctx.taken_by},
+        rules={block.name: rules[block.identity] for block in blocks_in(before.body) if block.identity in rules},
         choices=ctx.choices,
     )
     return review(ctx, report, outcome.nests, users.names)
@@ -89,8 +100,7 @@ def open_context(
     choose: Chooser | None = None,
 ) -> Context:
     """Its pending blocks are those among `blocks`, or among all, that nobody has scheduled yet."""
-    if not isinstance(sch, BaseSchedule):
-        raise ScheduleError(f"expected a td.Schedule, not a {type(sch).__name__}; make one with td.Schedule(func)")
+    _require_schedule(sch)
     root = sch.get_block("root")
     func: PrimFunc = sch.mod[root.function]
     wanted = names = [block.name for block in blocks_in(func.body)]
@@ -106,6 +116,11 @@ def open_context(
         message = f"constants are positions among the function's {len(func.params)} parameters, not {constants!r}"
         raise ScheduleError(message) from None
     return Context(sch, as_target(target), root.function, handles, fixed, choose)
+
+
+def _require_schedule(sch: Any) -> None:
+    if not isinstance(sch, BaseSchedule):
+        raise ScheduleError(f"expected a td.Schedule, not a {type(sch).__name__}; make one with td.Schedule(func)")
 
 
 def _schedule_for_gpu(ctx: Context, table: Sequence[Rule], inner: Mapping[BlockRV, list[BlockRV]]) -> None:

@@ -30,10 +30,14 @@ def inline_cheap_stages(ctx: Context) -> None:
 
 def inline_rearrangement(ctx: Context, stage: BlockRV) -> None:
     """Only a stage that does no arithmetic, such as padding. That costs nothing to repeat for each tap."""
-    store = sole_store(ctx.block(stage))
-    if store and all(x.pure or isinstance(x, Load | Select) for x in subexpressions(store.value)):
+    if only_rearranges(ctx.block(stage)):
         ctx.sch.compute_inline(stage)
         ctx.take(stage)
+
+
+def only_rearranges(block: Block) -> bool:
+    store = sole_store(block)
+    return store is not None and all(x.pure or isinstance(x, Load | Select) for x in subexpressions(store.value))
 
 
 def is_free(block: Block) -> bool:
@@ -75,6 +79,10 @@ def _evaluations(reader: Block, loads: list[Load]) -> int:
     guarded = (
         store is not None and isinstance(store.value, Select) and store.value.condition.pure and is_injective(reader)
     )
-    if guarded and all(axis.var in load.vars or volume([axis]) == 1 for load in loads for axis in reader.axes):
+    if (
+        guarded
+        and len(loads) == 1
+        and all(axis.var in load.vars or volume([axis]) == 1 for load in loads for axis in reader.axes)
+    ):
         return 0
     return volume(reader.axes) * len(loads)

@@ -23,7 +23,9 @@ from treadle.scheduling.primitives import (
     annotating,
     blockizing,
     caching,
+    distributing,
     einsum_padding,
+    inferring,
     inlining,
     kinds,
     layout,
@@ -35,6 +37,7 @@ from treadle.scheduling.primitives import (
     partitioning,
     placement,
     prefetching,
+    privatizing,
     reduction,
     reindexing,
     rolling,
@@ -108,6 +111,7 @@ class BaseSchedule:
     reorder = _step(loops.reorder)
     tile = _step(loops.tile)
     add_unit_loop = _step(loops.add_unit_loop)
+    distribute = _step(distributing.distribute)
     merge = _step(merging.merge)
     loop_partition = _step(partitioning.loop_partition)
 
@@ -141,8 +145,10 @@ class BaseSchedule:
 
     decompose_reduction = _step(reduction.decompose_reduction)
     rfactor = _step(reduction.rfactor)
+    privatize = _step(privatizing.privatize)
     decompose_padding = _step(padding.decompose_padding)
     pad_einsum = _step(einsum_padding.pad_einsum)
+    infer_blocks = _step(inferring.infer_blocks)
     blockize = _step(blockizing.blockize)
     tensorize = _step(tensorizing.tensorize)
 

@@ -22,7 +22,7 @@ from treadle.ir.stmt import PrimFunc
 from treadle.platform.linux import default_float_mode
 from treadle.script.forms import Directive, attributes
 from treadle.script.graph_parser import GraphParser
-from treadle.script.kernel_parser import KernelParser
+from treadle.script.kernel_parser import parse_kernel
 from treadle.script.macros import Macro
 from treadle.script.modules import assemble, class_names, constant_finder
 from treadle.script.sandbox import Sandbox
@@ -67,7 +67,7 @@ class FunctionDecorator:
         find_constant: Callable[[str], Constant],
     ) -> Graph | PrimFunc:
         if self.is_kernel:
-            return KernelParser(source, names, sandbox).function(node, self.private)
+            return parse_kernel(source, node, names, sandbox, self.private)
         return GraphParser(source, names, sandbox, find_constant).function(node)
 
 

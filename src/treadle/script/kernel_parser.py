@@ -13,7 +13,7 @@ from typing import Any
 from treadle import dtype as dt
 from treadle.analysis.structure import loads_in
 from treadle.errors import ScriptError
-from treadle.ir.expr import ZERO, Buffer, Call, Expr, Load, SizeVar, Text, Var, cast, only_of_sizes
+from treadle.ir.expr import ZERO, Buffer, Call, Expr, Load, SizeVar, Text, Var, as_expr, cast, only_of_sizes
 from treadle.ir.stmt import (
     VIEW_EFFECTS,
     Allocate,
@@ -43,6 +43,7 @@ from treadle.script.overwrites import is_used_after_write
 from treadle.script.sandbox import Sandbox
 from treadle.script.scalar_vocabulary import ScalarType
 from treadle.script.source import Source
+from treadle.script.variables import ParseAgain, Variable, is_scalar, require_room
 
 _BLOCK_FIELDS = {"T.where": "predicate", "T.reads": "declared_reads", "T.writes": "declared_writes"}
 _SCOPED = frozenset({"allocate", "decl_buffer", "launch_thread"})
@@ -65,9 +66,24 @@ class _Frame:
         return body
 
 
+def parse_kernel(
+    source: Source, node: ast.FunctionDef, names: Mapping[str, Any], sandbox: Sandbox | None, private: bool
+) -> PrimFunc:
+    variables: dict[str, str | None] = {}
+    while True:
+        try:
+            return KernelParser(source, names, sandbox, variables).function(node, private)
+        except ParseAgain as found:
+            variables[found.name] = found.dtype
+
+
 class KernelParser(FunctionParser):
-    def __init__(self, source: Source, names: Mapping[str, Any], sandbox: Sandbox | None) -> None:
+    def __init__(
+        self, source: Source, names: Mapping[str, Any], sandbox: Sandbox | None, variables: Mapping[str, str | None]
+    ) -> None:
+        """`variables` are the names that are updated, with the type of any that starts as a bare number."""
         super().__init__(source, names, sandbox)
+        self._variables = variables
         self._frames = [_Frame()]
         self._params: list[Buffer | Var] = []
         self._attrs: dict[str, Any] = {}
@@ -90,6 +106,8 @@ class KernelParser(FunctionParser):
         return PrimFunc(tuple(self._params), self._frames[0].statements(), self._attrs, self._annotations)
 
     def complete(self, value: Any) -> Any:
+        if isinstance(value, Variable):
+            return Load(value.buffer, ())
         if isinstance(value, Allocation | View):
             return replace(value, buffer=self.complete(value.buffer))
         if isinstance(value, Buffer) and not value.name and any(isinstance(size, Text) for size in value.shape):
@@ -99,7 +117,7 @@ class KernelParser(FunctionParser):
     def look_up(self, name: str) -> Any:
         """A name that has ended with its body does not fall back on a Python variable that happens to share it."""
         if name in self._inner_names and name not in self._locals() and not self._in_string:
-            raise ScriptError(f"{name} is not defined here: it ended with its branch or loop. {_as_buffer(name)}")
+            raise ScriptError(f"{name} is not defined here: it ended with its branch or loop. {_advice_for(name)}")
         return super().look_up(name)
 
     def _parameter(self, arg: ast.arg, type: Any, in_layouts: Callable[[], set[str]]) -> Buffer | Var:
@@ -236,13 +254,38 @@ class KernelParser(FunctionParser):
                 raise self.source.error(target, "only one element of a buffer can be assigned")
             self._emit(Store(element.buffer, element.indices, cast(value, element.dtype)))
             return
+        if isinstance(target, ast.Tuple | ast.List) and any(isinstance(each, ast.Subscript) for each in target.elts):
+            if not isinstance(value, tuple | list) or len(value) != len(target.elts):
+                raise self.source.error(target, f"there must be {len(target.elts)} values for these")
+            for each, item in zip(target.elts, self._read_now("value", value)):
+                self._assign(each, item)
+            return
+        if isinstance(value, tuple | list) and self._reads_a_variable(value):  # as in `a, b = b, a + b`
+            value = self._read_now("value", value)
         for name, item in self.unpack(target, value.value if isinstance(value, Alias) else value):
+            if name in self._variables and is_scalar(item) and not isinstance(value, Alias):
+                self._update(name, item)
+                continue
             if isinstance(item, tuple | list) and not isinstance(value, Alias):
                 read = {load.buffer for load in loads_in(*_expressions(item))}
                 known_as = [known for known, each in self.names.items() if isinstance(each, Buffer) and each in read]
                 if read and is_used_after_write(self.source.tree, target, name, known_as):
                     item = self._read_now(name, item)
             self.names[name] = item if isinstance(value, Alias) else self._define(name, item)
+
+    def _reads_a_variable(self, value: Any) -> bool:
+        return any(load.buffer.name in self._variables for load in loads_in(*_expressions(value)))
+
+    def _update(self, name: str, value: Any, dtype: str | None = None) -> None:
+        variable = self._locals().get(name)
+        if not isinstance(variable, Variable):
+            self._claim(name)
+            is_open = dtype is None and not isinstance(value, Expr)
+            dtype = dtype or (is_open and self._variables[name]) or as_expr(value).dtype
+            self.names[name] = variable = Variable(Buffer(name, (), dtype), is_open)
+            self._emit(Allocate(variable.buffer))
+        require_room(name, variable, value)
+        self._emit(Store(variable.buffer, (), cast(value, variable.buffer.dtype)))
 
     def _read_now(self, name: str, item: Any) -> Any:
         if isinstance(item, tuple | list):
@@ -281,7 +324,9 @@ class KernelParser(FunctionParser):
     def _claim(self, name: str) -> None:
         """Assigning a name from further out would look like an update, yet be lost when its loop or branch ends."""
         if name not in self.names.maps[0] and name in self._locals():
-            raise ScriptError(f"{name} is defined outside this body, and a name cannot be updated. {_as_buffer(name)}")
+            if name not in self._variables and is_scalar(self._locals()[name]):
+                raise ParseAgain(name, None)
+            raise ScriptError(f"{name} is defined outside this body and is no scalar of yours, so it cannot be updated")
         if len(self._frames) > 1 and self._frames[-1].fields is None:
             self._inner_names.add(name)
 
@@ -289,6 +334,9 @@ class KernelParser(FunctionParser):
         declared = type() if isinstance(type, ScalarType) else type
         if not isinstance(declared, Declaration) or isinstance(value, Declaration | Allocation | View | Iteration):
             self.names[name] = self._define(name, value)
+            return
+        if name in self._variables and declared.dtype != dt.HANDLE:
+            self._update(name, cast(value, declared.dtype), declared.dtype)
             return
         self._claim(name)
         converted = scalar(value) if declared.dtype == dt.HANDLE else cast(value, declared.dtype)
@@ -371,8 +419,8 @@ def _expressions(item: Any) -> list[Expr]:
     return [item] if isinstance(item, Expr) else []
 
 
-def _as_buffer(name: str) -> str:
-    return f"A scalar that changes is a buffer: {name} = T.alloc_buffer((), dtype), used as {name}[()]"
+def _advice_for(name: str) -> str:
+    return f"To use it afterwards, give {name} a value before the loop or branch"
 
 
 def _variable(name: str, declaration: Declaration) -> Var:

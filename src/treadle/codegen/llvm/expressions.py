@@ -55,7 +55,7 @@ class Expressions:
         if (buffer, self.lanes) not in self._slots:
             self._slots[buffer, self.lanes] = self.out.stack(size * self.lanes)
         self.values[buffer], self._stacked[buffer] = self._slots[buffer, self.lanes], self.lanes
-        self._sizes[buffer] = size // dt.itemsize(buffer.dtype) if self.lanes == 1 else 0
+        self._sizes[buffer] = size // dt.itemsize(buffer.dtype) * self.lanes
 
     @contextmanager
     def in_lanes(self, var: Var, first: Linear, lanes: int) -> Iterator[None]:
@@ -218,11 +218,13 @@ class Expressions:
         atoms = (atom for var in expr.vars for atom in (self.unrolled[var].terms if var in self.unrolled else (var,)))
         return any(self.values[var].lanes > 1 for atom in atoms for var in atom.vars)
 
-    def store(self, element: Load, value: Value) -> None:
+    def store(self, element: Load, value: Value, may_keep: bool = False) -> None:
+        """With `may_keep`, the value may be what is there. Before AVX-512, a masked store would be far slower."""
         place = self.place(element)
         if place.mask is not self.mask:
             value = self.out.select(self.mask, value, memory.load(self.out, place))
-        memory.store(self.out, place, value)
+        whole = may_keep and self.lanes > 1 and not self._can_mask and element.buffer not in self._stacked
+        memory.store(self.out, place, value, whole)
 
     def _flat_index(self, element: Element) -> Linear:
         if element not in self._flat:

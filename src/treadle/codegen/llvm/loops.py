@@ -3,7 +3,7 @@
 from treadle import dtype as dt
 from treadle.analysis.structure import Accumulation, loads_in, store_accumulation
 from treadle.ir.expr import EFFECTS, TRUE, Buffer, Call, Element, Expr, Load, Select, Var, static
-from treadle.ir.stmt import Allocate, For, If, Let, LoopKind, Store, While
+from treadle.ir.stmt import Allocate, For, If, Let, LoopKind, Stmt, Store, While
 from treadle.ir.visit import expressions_in, subexpressions, walk
 from treadle.target import Target
 
@@ -41,7 +41,7 @@ def vector_width(loop: For, target: Target) -> int:
     stmts, exprs = list(walk(loop.body)), expressions_in(loop.body)
     varying = _varying(loop)
     for stmt in stmts:
-        if isinstance(stmt, While) or (isinstance(stmt, Allocate) and stmt.offset is not None):
+        if isinstance(stmt, Allocate) and stmt.offset is not None:
             return 0
         if isinstance(stmt, For) and any(not x.pure or x.vars & varying for x in (stmt.start, stmt.extent)):
             return 0
@@ -49,9 +49,15 @@ def vector_width(loop: For, target: Target) -> int:
         return 0
     stored = [stmt.buffer.dtype for stmt in stmts if isinstance(stmt, Store)]
     lanes = target.lanes(max(["float32", *stored], key=dt.itemsize))
+    if loop.kind is LoopKind.VECTORIZED and any(map(_is_sequential, stmts)):  # the vectors hide each other's latency
+        return min(max(1 << (static(loop.extent) or 1).bit_length() - 1, lanes), 4 * target.lanes("float32"))
     # LLVM splits a double vector operation by operation, which interleaves two long chains of latencies.
     is_long = sum(expr.dtype == "float32" for expr in exprs) > _LONG_FORMULA
     return 2 * lanes if is_long and loop.kind is LoopKind.VECTORIZED else lanes
+
+
+def _is_sequential(stmt: Stmt) -> bool:
+    return isinstance(stmt, While) or (isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL)
 
 
 def horizontal_reduction(loop: For, count: int) -> tuple[Accumulation, Expr] | None:

@@ -63,7 +63,8 @@ def _read(out: Builder, place: Place) -> Value:
     return value
 
 
-def store(out: Builder, place: Place, value: Value) -> None:
+def store(out: Builder, place: Place, value: Value, whole: bool = False) -> None:
+    """With `whole`, LLVM may not make a masked store of it."""
     buffer, pointer, stride, lanes, mask, *_ = place
     value = out.widen(out.convert("zext", value, "i8") if buffer.dtype == "bool" else value, lanes)
     align = dt.itemsize(buffer.dtype)
@@ -73,7 +74,7 @@ def store(out: Builder, place: Place, value: Value) -> None:
         wide = out.shuffle(value, [min(lane, lanes) for lane in range(padded.lanes)])
         out.line(_masked_call(out, padded, wide, is_write=True))
     elif stride == 1 or lanes == 1:
-        out.line(f"store {value.text}, {pointer.text}, align {align}")
+        out.line(f"store {'volatile ' * whole}{value.text}, {pointer.text}, align {align}")
     else:
         for lane in range(lanes):
             address = out.offset(pointer, value.scalar, integer(lane * stride))

@@ -13,7 +13,7 @@ from treadle.codegen.llvm.expressions import Expressions
 from treadle.codegen.llvm.frame import CONTEXT, Frame
 from treadle.codegen.llvm.loops import free_names, horizontal_reduction, interleaved_store, vector_width
 from treadle.errors import TargetError
-from treadle.ir.expr import Expr, Load, Var, select, static
+from treadle.ir.expr import Expr, Load, Select, Var, select, static
 from treadle.ir.stmt import Allocate, Assert, Body, Evaluate, For, If, Let, LoopKind, Stmt, Store, While
 from treadle.lowering.kernel.workspace import allocated_bytes
 
@@ -43,7 +43,11 @@ class Statements:
         exprs = self.exprs
         match stmt:
             case Store():
-                exprs.store(Load(stmt.buffer, stmt.indices), exprs.value(stmt.value))
+                element = Load(stmt.buffer, stmt.indices)
+                chooses = isinstance(stmt.value, Select) or getattr(stmt.value, "op", None) in ("min", "max")
+                exprs.store(
+                    element, exprs.value(stmt.value), chooses and any(x is element for x in stmt.value.operands)
+                )
             case For():
                 self._loop(stmt)
             case If():
@@ -58,14 +62,21 @@ class Statements:
                 exprs.value(value)
             case Assert():
                 self._check(stmt)
-            case While(condition, body):
-                label = self.out.fresh("while")
-                self.out.line(f"br label %{label}")
-                with self.out.block(label, label):
-                    self.out.line(f"br {exprs.value(condition)}, label %{label}.body, label %{label}.exit")
-                    self.out.line(f"{label}.body:")
-                    self.body(body)
-                self.out.line(f"{label}.exit:")
+            case While():
+                self._while(stmt)
+
+    def _while(self, stmt: While) -> None:
+        """In lanes, it goes on while any lane does. One that has stopped changes nothing, so it stays stopped."""
+        out, exprs, label = self.out, self.exprs, self.out.fresh("while")
+        out.line(f"br label %{label}")
+        with out.block(label, label):
+            condition = exprs.value(stmt.condition)
+            running = arithmetic.binary(out, "and", "bool", exprs.mask, condition)
+            out.line(f"br {out.any_lane(running)}, label %{label}.body, label %{label}.exit")
+            out.line(f"{label}.body:")
+            with exprs.masked(condition) if condition.lanes > 1 else nullcontext():
+                self.body(stmt.body)
+        out.line(f"{label}.exit:")
 
     def _branch(self, stmt: If) -> None:
         out, condition = self.out, self.exprs.value(stmt.condition)

@@ -9,7 +9,7 @@ With symbolic shapes, the loop that sums into the tile has a copy for each numbe
 from collections.abc import Iterator
 from dataclasses import replace
 
-from treadle.analysis.structure import is_hint, iterations_passing
+from treadle.analysis.structure import is_hint, iterations_passing, loads_in
 from treadle.arith.analyzer import Analyzer, at_least_zero, negate
 from treadle.arith.spans import Ranges, sweep
 from treadle.ir.expr import (
@@ -172,6 +172,7 @@ def _guards(
     for stmt in body:
         if looped and not is_hint(stmt):
             conditions = [e.condition for e in subexpressions(*own_expressions(stmt)) if isinstance(e, Select)]
+            conditions += _clamps(stmt, tile)
             for condition in conditions + ([stmt.condition] if isinstance(stmt, If) else []):
                 yield from ((comparison, tile, inner) for comparison in _comparisons(condition))
         if isinstance(stmt, For) and is_tile(stmt) and stmt.start.vars.isdisjoint(inner):
@@ -183,6 +184,13 @@ def _guards(
         else:
             for nested in bodies(stmt):
                 yield from _guards(nested, tile, inner, looped)
+
+
+def _clamps(stmt: Stmt, tile: Ranges) -> list[Expr]:
+    """What decides each minimum or maximum in a last index. Until it is decided, lanes must gather."""
+    last = (load.indices[-1] for load in loads_in(*own_expressions(stmt)) if load.indices)
+    parts = (part for part in subexpressions(*last) if isinstance(part, Binary) and part.op in ("min", "max"))
+    return [part.a <= part.b for part in parts if part.exact and not part.vars.isdisjoint(tile)]
 
 
 def _comparisons(condition: Expr) -> list[Expr]:

@@ -3,6 +3,8 @@
 Every stage of one row runs before the next row starts, so that the row is read from memory once.
 """
 
+import math
+
 from treadle.analysis.structure import accumulation
 from treadle.ir.expr import ONE
 from treadle.ir.stmt import AxisKind, Block
@@ -16,10 +18,12 @@ from treadle.scheduling.handles import BlockRV, LoopRV
 _MOST_ACCUMULATORS = 4
 
 
-def row_stages(ctx: Context, last: BlockRV) -> list[BlockRV]:
+def row_stages(ctx: Context, last: BlockRV, most: float = math.inf) -> list[BlockRV]:
     """A block, and before it the pending ones whose results only it and the others among them read."""
     stages = [last]
     for handle in reversed(ctx.pending):
+        if len(stages) > most:
+            break
         readers, group = ctx.readers(handle), [ctx.block(stage) for stage in stages]
         if handle is not last and readers and all(reader in group for reader in readers):
             stages.insert(0, handle)

@@ -9,7 +9,13 @@ from treadle.schedules.steps.gpu import (
     sum_across_threads,
     tile_threads,
 )
-from treadle.schedules.steps.lanes import reduce_in_lanes, run_in_lanes, run_rows_in_lanes, transpose_in_tiles
+from treadle.schedules.steps.lanes import (
+    reduce_in_lanes,
+    run_in_lanes,
+    run_rows_in_lanes,
+    sum_in_lanes,
+    transpose_in_tiles,
+)
 from treadle.schedules.steps.panels import fill_panels, pack
 from treadle.schedules.steps.registers import accumulate_in_registers, unroll_tile
 from treadle.schedules.steps.stages import compute_all_at, gather_rows, take_epilogue
@@ -34,6 +40,7 @@ __all__ = [
     "run_in_lanes",
     "run_rows_in_lanes",
     "sum_across_threads",
+    "sum_in_lanes",
     "take_epilogue",
     "tile_image",
     "tile_threads",

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from treadle.analysis.structure import contraction, loads_in, sole_store
+from treadle.analysis.structure import accumulation, contraction, loads_in, sole_store
 from treadle.arith.division import by_constant
 from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, ZERO, Expr, Load, Var, static
@@ -78,7 +78,7 @@ def gemm_of(block: Block) -> Gemm | None:
 
 
 def _along_n(block: Block) -> Gemm | None:
-    gemm = described(block)
+    gemm = described(block) or _like_a_gemm(block)
     return gemm if gemm and gemm.n is block.axes_of(AxisKind.SPATIAL)[-1] else None
 
 
@@ -97,6 +97,21 @@ def described(block: Block) -> Gemm | None:
                 batch = tuple(axis for axis in spatial if axis not in rows and axis is not n)
                 return Gemm((a, b), batch, images, m, n, found.reduction, group if group > 1 else None)
     return None
+
+
+def _like_a_gemm(block: Block) -> Gemm | None:
+    """Any other fold of one read that ignores N and one that ignores M, as in distances. Those stand for A and B."""
+    fold, spatial = accumulation(block), moving_axes(block, AxisKind.SPATIAL)
+    summed, reads = tuple(block.axes_of(AxisKind.REDUCE)), loads_in(fold.term) if fold else []
+    if len(reads) != 2 or len(spatial) < 2 or len(summed) + len(block.axes_of(AxisKind.SPATIAL)) < len(block.axes):
+        return None
+    *_, m, n = spatial
+    a, b = sorted(reads, key=lambda load: n.var in load.vars)
+    if n.var in a.vars or m.var in b.vars or m.var not in a.vars or n.var not in b.vars or volume(summed) < 8:
+        return None
+    others = [axis for axis in block.axes_of(AxisKind.SPATIAL) if axis not in (m, n)]
+    batch, images = (tuple(axis for axis in others if (axis.var in b.vars) is is_batch) for is_batch in (True, False))
+    return Gemm((a, b), batch, images, m, n, summed, None)
 
 
 def group_size(operand: Expr, var: Var) -> int:

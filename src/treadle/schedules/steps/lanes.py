@@ -12,6 +12,7 @@ from treadle.schedules.context import block_loads, size, stride
 from treadle.schedules.steps.loops import by_kind, fused
 from treadle.schedules.steps.outline import public_step, statement_of
 from treadle.schedules.steps.panels import LINE_ELEMENTS, WAYS
+from treadle.schedules.steps.registers import accumulate_in_registers
 from treadle.scheduling.handles import BlockLike, LoopRV
 from treadle.scheduling.schedule import BaseSchedule
 
@@ -77,6 +78,19 @@ def reduce_in_lanes(sch: BaseSchedule, block: BlockLike, width: int) -> None:
     sch.vectorize(sch.get_loops(cleared)[-1])
     sch.vectorize(partial_lane)
     sch.unroll(lane)
+
+
+@public_step
+def sum_in_lanes(sch: BaseSchedule, block: BlockLike, width: int, *, outer: int = 0) -> None:
+    """Has a reduction over a small window make `width` neighbouring results at once, each in its own lane."""
+    block = sch.get_block(block) if isinstance(block, str) else block
+    spatial, summed = by_kind(sch, block, sch.get_loops(block)[outer:])
+    if not (spatial and summed):
+        raise ScheduleError(f'cannot sum_in_lanes: "{statement_of(sch, block).name}" needs a spatial and a reduce loop')
+    vectors, lane = sch.split(spatial[-1], [None, width])
+    sch.reorder(*spatial[:-1], vectors, *summed, lane)
+    is_short = len(summed) > 1 and size(sch.get(summed[-1]).extent) <= WAYS
+    accumulate_in_registers(sch, block, summed[0], [*summed[-1:] * is_short, lane])
 
 
 @public_step

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from treadle.analysis.accesses import Footprint
 from treadle.analysis.dependence import distances
+from treadle.analysis.selection import selection
 from treadle.analysis.sites import Access, Site
 from treadle.analysis.structure import Accumulation, accumulations, identity_of
 from treadle.arith.analyzer import simplify
@@ -24,8 +25,9 @@ from treadle.scheduling.legality.dataflow import scope_footprint
 from treadle.scheduling.legality.instances import require_pure, require_static_instances
 from treadle.scheduling.legality.sums import first_term, loops_feeding, require_init_first, starts_with_init
 from treadle.scheduling.primitives.buffers import with_allocation
+from treadle.scheduling.primitives.privatizing import with_private_copies
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.tree import Refusal, own_loops, plain_position, replaced, replaced_in, unused_name
+from treadle.scheduling.tree import Refusal, own_loops, path_to, plain_position, replaced, replaced_in, unused_name
 
 _KEEP_APART = "Do this before fusing a spatial loop with a reduce loop."
 
@@ -184,6 +186,9 @@ def rfactor(state: ScheduleState, loop: LoopRV, factor_axis: int) -> BlockRV:
 
     They lie along `factor_axis` of a new buffer. Returns their block; the old one now combines them.
 
+    Where data chooses the element, or the block keeps the best of its candidates as argmax does, this is `privatize`:
+    the old block makes the partial results and is returned, and they lie along the first axis.
+
     Before::
 
         @T.prim_func
@@ -216,9 +221,29 @@ def rfactor(state: ScheduleState, loop: LoopRV, factor_axis: int) -> BlockRV:
                     B[vi] = B[vi] + B_rf[vk, vi]
     """
     found = state.loop(loop)
-    func, partial = _rfactor(state.mod[loop.function], found, factor_axis)
+    func, partial = state.mod[loop.function], perfect_nest(found)[-1].body[0]
+    if isinstance(partial, Block) and _needs_whole_copies(partial):
+        func = _privatized(func, found, partial)
+    else:
+        func, partial = _rfactor(func, found, factor_axis)
     state.commit(loop.function, func)
     return BlockRV(loop.function, partial.identity)
+
+
+def _needs_whole_copies(block: Block) -> bool:
+    if folds := accumulations(block):
+        return not block.init and any(not index.pure for fold in folds for index in fold.store.indices)
+    return selection(block) is not None
+
+
+def _privatized(func: PrimFunc, loop: For, block: Block) -> PrimFunc:
+    if block.init:
+        position = plain_position(func, block)
+        summed = loops_feeding(scope_footprint(func, position.scope).instances[block.identity], block, AxisKind.REDUCE)
+        func, _ = with_init_block(func, block, next((each for each in position.loops if each.var in summed), loop))
+    *_, found = path_to(func, loop)
+    assert isinstance(found, For)
+    return with_private_copies(func, found)[0]
 
 
 def _rfactor(func: PrimFunc, loop: For, factor_axis: int) -> tuple[PrimFunc, Block]:

@@ -3,6 +3,7 @@
 Each thread takes a run of neighbouring tasks, so on few threads a fine cut visits memory as a coarse one would.
 """
 
+from treadle.analysis.typical import is_guess
 from treadle.errors import ScheduleError
 from treadle.schedules.context import Context, block_loads, size, volume
 from treadle.scheduling.handles import BlockRV, LoopRV
@@ -11,16 +12,21 @@ _ROUNDS = 3
 """With this many tasks for each core, at most a quarter of the time is idle, on any number of cores."""
 
 
-def is_worth_threads(ctx: Context, handle: BlockRV, cost: int = 1) -> bool:
-    """`cost` is how many multiply-adds one instance of the block is worth."""
+def is_worth_threads(ctx: Context, handle: BlockRV, cost: int = 1, is_open_ended: bool = False) -> bool:
+    """`cost` is how many multiply-adds one instance of the block is worth.
+
+    With `is_open_ended`, the rule makes tasks that are each worth a thread, so a size that is unknown may be any.
+    """
     work, least = volume(ctx.block(handle).axes) * cost, ctx.target.costs.threaded_work
+    if is_open_ended and is_guess(*(axis.extent for axis in ctx.block(handle).axes)):
+        return ctx.choose("threads", True, [False])
     return ctx.choose("threads", work >= least, (False, True) if least // 16 < work < least * 4 else ())
 
 
-def is_copy_worth_threads(ctx: Context, handle: BlockRV) -> bool:
+def is_copy_worth_threads(ctx: Context, handle: BlockRV, is_open_ended: bool = False) -> bool:
     """A formula's first few reads hide behind its trip through memory."""
     reads = len(block_loads(ctx.block(handle)))
-    return is_worth_threads(ctx, handle, ctx.target.costs.memory_work * max(reads // 2, 1))
+    return is_worth_threads(ctx, handle, ctx.target.costs.memory_work * max(reads // 2, 1), is_open_ended)
 
 
 def run_on_threads(ctx: Context, loop: LoopRV | None) -> None:

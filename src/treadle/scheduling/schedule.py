@@ -110,6 +110,7 @@ class BaseSchedule:
     fuse = _step(loops.fuse)
     reorder = _step(loops.reorder)
     tile = _step(loops.tile)
+    skew = _step(loops.skew)
     add_unit_loop = _step(loops.add_unit_loop)
     distribute = _step(distributing.distribute)
     merge = _step(merging.merge)
@@ -141,6 +142,7 @@ class BaseSchedule:
     set_scope = _step(storage.set_scope)
     unsafe_set_dtype = _step(storage.unsafe_set_dtype)
     storage_align = _step(storage.storage_align)
+    store_at = _step(rolling.store_at)
     rolling_buffer = _step(rolling.rolling_buffer)
 
     decompose_reduction = _step(reduction.decompose_reduction)

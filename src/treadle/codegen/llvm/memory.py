@@ -7,6 +7,8 @@ from treadle.codegen.llvm.arithmetic import memory_type
 from treadle.codegen.llvm.builder import YES, Builder, Value, integer, mangled, vector_type
 from treadle.ir.expr import Buffer
 
+_MOST_SHUFFLED_STRIDE = 4
+
 
 class Place(NamedTuple):
     """Where an element is in each lane: `stride` elements on from the last lane's, starting at `pointer`.
@@ -57,6 +59,13 @@ def _read(out: Builder, place: Place) -> Value:
         return out.shuffle(_masked_read(out, padded), list(range(lanes)))
     if stride == 1:
         return plain(pointer, lanes)
+    if abs(stride) <= _MOST_SHUFFLED_STRIDE and lanes >= 4 and lanes.bit_count() == 1:
+        # Whole vectors, of which the last is moved back so as to end at the last element that is wanted.
+        low, span = min(0, (lanes - 1) * stride), (lanes - 1) * abs(stride) + 1
+        starts = [min(n * lanes, span - lanes) for n in range(1 << (abs(stride) - 1).bit_length())]
+        joined = out.join([plain(out.offset(pointer, scalar, integer(low + start)), lanes) for start in starts])
+        places = ((at // lanes, at) for at in (lane * stride - low for lane in range(lanes)))
+        return out.shuffle(joined, [part * lanes + at - starts[part] for part, at in places])
     value = Value("poison", scalar, lanes)
     for lane in range(lanes):
         value = out.insert(value, plain(out.offset(pointer, scalar, integer(lane * stride)), 1), lane)

@@ -2,10 +2,10 @@
 
 from treadle.analysis.structure import accumulation
 from treadle.errors import ScheduleError
-from treadle.ir.expr import ZERO, Load
+from treadle.ir.expr import ZERO
 from treadle.ir.stmt import AxisKind, Block, For
 from treadle.ir.visit import blocks_in
-from treadle.schedules.context import Context, block_loads, size, stride, volume
+from treadle.schedules.context import Context, block_loads, size, volume
 from treadle.schedules.cpu.blocking import choose_tile, most_rows, plan_unrolling
 from treadle.schedules.cpu.loop_handles import block_handle
 from treadle.schedules.steps import multiply
@@ -67,8 +67,8 @@ def _multiply(ctx: Context, handle: BlockRV) -> None:
     sch, block = ctx.sch, ctx.block(handle)
     fold, outer = accumulation(block), len(block.axes) - len(own_loops(ctx.func, block))
     assert fold is not None
-    result = Load(fold.store.buffer, fold.store.indices)
-    own = sorted(block.axes[outer:], key=lambda a: (a.kind is AxisKind.REDUCE, -abs(stride(result, a.var) or 0)))
+    places = {var: n for n, index in enumerate(fold.store.indices) for var in index.vars}
+    own = sorted(block.axes[outer:], key=lambda axis: (axis.kind is AxisKind.REDUCE, places.get(axis.var, 0)))
     loop_of = dict(zip(block.axes, sch.get_loops(handle)))
     sch.reorder(*map(loop_of.__getitem__, own))
     sch.reorder_block_iter_var(handle, [*range(outer), *map(block.axes.index, own)])
@@ -76,7 +76,10 @@ def _multiply(ctx: Context, handle: BlockRV) -> None:
     rows, columns = size(gemm.m.extent) if gemm.m else 1, size(gemm.n.extent)
     tile = choose_tile(ctx, rows, columns, ctx.lanes(handle), most_rows(gemm), volume(gemm.batch + gemm.images))
     piece = fine_part(ctx, volume(gemm.batch + gemm.images) * -(-columns // tile.columns), -(-rows // tile.rows))
-    unroll, pack_b = Size.named("unroll", plan_unrolling(ctx)), can_pack(gemm.b, gemm.n.var)
+    unroll, pack_b = (
+        Size.named("unroll", 1 if gemm.k[-1].extent.vars else plan_unrolling(ctx)),
+        can_pack(gemm.b, gemm.n.var),
+    )
     tasks = multiply(
         sch, handle, *tile.named, unroll=unroll, pack_b=pack_b, tiles_in_task=Size.named("tiles_in_task", piece)
     )

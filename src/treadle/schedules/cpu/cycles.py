@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from treadle import dtype as dt
 from treadle.analysis.accesses import footprint
 from treadle.analysis.sites import Access
 from treadle.analysis.typical import value_at
-from treadle.ir.expr import EFFECTS, Binary, Buffer, Call, Const, Expr, Load, Var
-from treadle.ir.stmt import Allocate, Block, For, If, PrimFunc, Stmt, Store, While
+from treadle.arith.division import by_constant
+from treadle.ir.expr import EFFECTS, ZERO, Binary, Buffer, Call, Const, Expr, Load, Var
+from treadle.ir.stmt import Allocate, Block, For, If, LoopKind, PrimFunc, Stmt, Store, While
 from treadle.ir.visit import bodies, expressions_in, own_expressions, subexpressions, substitute, walk
 from treadle.schedules.context import stride
 from treadle.target import Target
@@ -56,6 +57,15 @@ class Cycles:
         # A narrow vector of indices is no reason to halve one of data.
         return self._target.lanes(max(["float32", *(each for each in stored if each != dt.INDEX)], key=dt.itemsize))
 
+    def periods(self, loop: For) -> list[int]:
+        """After how many iterations each quotient in an index changes. A vector must be no longer."""
+        parts = (x for access in self._found.inside(loop) for x in subexpressions(*access.indices))
+        quotients = (
+            (self._found.loop_sites[loop.var].analyzer, found) for x in parts if (found := by_constant(x, "//"))
+        )
+        steps = ((analyzer.linear(x).terms.get(loop.var, 0), divisor) for analyzer, (x, divisor) in quotients)
+        return [period for step, divisor in steps if step > 0 and (period := math.gcd(divisor // step, 64)) >= 8]
+
     def scalar(self, stmt: Stmt) -> float:
         return self._of(stmt, None, 1, ())
 
@@ -81,6 +91,8 @@ class Cycles:
         own = sum(_operation(x, lanes) for x in subexpressions(*values) if not x.pure and x.operands)
         own += sum(self._access(access, lane, lanes, packed) for access in self._accesses.get(stmt, ()))
         inner = [sum(self._of(each, lane, lanes, packed) for each in body) for body in bodies(stmt)]
+        if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
+            return self.trips(stmt) * sum(inner)
         if isinstance(stmt, For | While):
             # One chain of dependent operations sets the pace of a scalar loop. Lanes come in several vectors.
             chain = self._target.costs.fma_latency / (1 if lane is None else 2) if self._carries(stmt) else 1
@@ -100,6 +112,8 @@ class Cycles:
         plain = 1 if access.is_write else 0.5
         if lane is None or access.buffer in packed or self.is_contiguous(access, lane):
             return plain
+        if not access.is_write and stride(Load(access.buffer, access.indices), lane.var) in (2, 3, 4):
+            return 2  # whole vectors, and a shuffle
         inner = access.site.loops[len(self._found.loop_sites[lane.var].loops) :]
         is_hoisted = (
             inner and not access.is_write and all(x.pure and inner[-1][0] not in x.vars for x in access.indices)
@@ -109,18 +123,24 @@ class Cycles:
     def is_contiguous(self, access: Access, lane: For) -> bool:
         """Or else the same in all the lanes."""
         if all(index.pure for index in access.indices):
-            return stride(Load(access.buffer, tuple(map(_unclamped, access.indices))), lane.var) in (0, 1)
+            return stride(Load(access.buffer, tuple(map(_within_a_vector, access.indices))), lane.var) in (0, 1)
         written = {each.buffer for each in self._found.inside(lane) if each.is_write}
         reads = (x for x in subexpressions(*access.indices) if isinstance(x, Load))
         is_uniform = all(lane.var not in x.vars and x.buffer not in written for x in reads)
         return is_uniform and stride(Load(access.buffer, access.indices), lane.var) in (0, 1)
 
 
-def _unclamped(index: Expr) -> Expr:
-    """Lowering gives the interior of an array a copy of the loop with no clamps."""
+def sharing_period(indices: Sequence[Expr], var: Var) -> int:
+    """How many neighbouring values of the variable share an element, if that is a few."""
+    divisions = (by_constant(part, "//") for part in subexpressions(*indices[-1:]))
+    return max((found[1] for found in divisions if found and found[0] is var and found[1] in (2, 4, 8)), default=1)
+
+
+def _within_a_vector(index: Expr) -> Expr:
+    """Lowering takes the clamps out of an array's interior. A quotient by a large number is the same in all lanes."""
     if isinstance(index, Binary) and index.op in ("min", "max"):
-        return _unclamped(max(index.operands, key=lambda part: sum(type(var) is Var for var in part.vars)))
-    return index
+        return _within_a_vector(max(index.operands, key=lambda part: sum(type(var) is Var for var in part.vars)))
+    return ZERO if (found := by_constant(index, "//")) and found[1] % 16 == 0 else index
 
 
 def _operation(expr: Expr, lanes: int) -> float:

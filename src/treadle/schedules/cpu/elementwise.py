@@ -1,12 +1,13 @@
 """The rule for a block that is one formula for each element."""
 
-from treadle.ir.expr import Call
+from treadle.analysis.structure import sole_store
+from treadle.ir.expr import Call, Load
 from treadle.ir.stmt import Block
 from treadle.ir.visit import expressions_in
-from treadle.schedules.context import Context, is_injective
+from treadle.schedules.context import Context, is_injective, size, stride
 from treadle.schedules.steps.lanes import moving_loops, run_in_lanes, stretch_of, transpose_in_tiles, transposed_loop
 from treadle.schedules.threads import is_copy_worth_threads, run_on_threads
-from treadle.scheduling.handles import BlockRV
+from treadle.scheduling.handles import BlockRV, LoopRV
 
 
 def is_elementwise(ctx: Context, handle: BlockRV) -> bool:
@@ -21,13 +22,26 @@ def elementwise(ctx: Context, handle: BlockRV, outer: int = 0) -> None:
     sch, loops = ctx.sch, moving_loops(ctx.sch, handle, outer)
     if not loops:
         return
-    threaded = not outer and is_copy_worth_threads(ctx, handle)
+    loops = loops if outer else _in_the_results_order(ctx, handle, loops)
+    threaded = not outer and is_copy_worth_threads(ctx, handle, is_open_ended=True)
     if transposed_loop(sch, handle, loops):
         task = transpose_in_tiles(sch, handle, outer=outer, tasks=threaded)
     else:
         width = _width(ctx, handle, stretch_of(sch, handle, loops))
         task = run_in_lanes(sch, handle, width, outer=outer, tasks=threaded)
     run_on_threads(ctx, task)
+
+
+def _in_the_results_order(ctx: Context, handle: BlockRV, loops: list[LoopRV]) -> list[LoopRV]:
+    """A user's own loops may run down the result's columns."""
+    block, store = ctx.block(handle), sole_store(ctx.block(handle))
+    assert store is not None
+    steps = {axis.value: stride(Load(store.buffer, store.indices), axis.var) for axis in block.axes}
+    along = next((loop for loop in loops[:-1] if steps.get(loop.var) == 1 and size(ctx.extent(loop)) >= 8), None)
+    if along is None or steps.get(loops[-1].var) == 1:
+        return loops
+    ctx.sch.reorder(*(loops := [*(loop for loop in loops if loop is not along), along]))
+    return loops
 
 
 def _width(ctx: Context, handle: BlockRV, length: int | None) -> int:

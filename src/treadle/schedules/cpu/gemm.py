@@ -35,7 +35,7 @@ def is_matmul(ctx: Context, handle: BlockRV) -> bool:
     summed, spatial = ({axis.var for axis in axes} for axes in (gemm.k, (*gemm.batch, gemm.n)))
     if gemm.rows == 1 and any(index.vars & summed and index.vars & spatial for index in gemm.b.indices):
         return False  # a filter of one channel, whose windows overlap
-    along_rows = stride(gemm.b, gemm.k[-1].var) == 1
+    along_rows = stride(gemm.b, gemm.k[-1].var) == 1 or gemm.k[-1].var in gemm.b.indices[-1].vars
     return gemm.rows > 1 or not along_rows or ctx.is_constant(gemm.b.buffer)
 
 

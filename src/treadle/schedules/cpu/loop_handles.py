@@ -10,6 +10,9 @@ from treadle.scheduling.handles import BlockRV, LoopRV
 
 
 def block_handle(ctx: Context, block: Block) -> BlockRV:
+    for step in ctx.sch.trace:
+        if step.name == "get_block" and step.result.identity is block.identity:
+            return step.result
     if sum(other.name == block.name for other in blocks_in(ctx.func.body)) == 1:
         return ctx.sch.get_block(block.name)
     children = ctx.sch.get_child_blocks(ctx.sch.get_block("root"))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from treadle import dtype as dt
 from treadle.analysis.accesses import footprint
@@ -16,21 +17,23 @@ from treadle.analysis.dependence import dependences
 from treadle.analysis.sites import Access
 from treadle.analysis.structure import accumulation
 from treadle.analysis.typical import is_guess
+from treadle.arith.analyzer import simplify
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Buffer, Load, static
-from treadle.ir.stmt import For, LoopKind, While
+from treadle.ir.stmt import Block, For, LoopKind, While
 from treadle.ir.visit import blocks_in, perfect_nest, walk
 from treadle.schedules.context import Context, size, stride
 from treadle.schedules.cpu.buried_gemms import schedule_buried_gemm
-from treadle.schedules.cpu.cycles import Cycles
+from treadle.schedules.cpu.cycles import LARGE_SIZE, Cycles, sharing_period
 from treadle.schedules.cpu.loop_handles import block_handle, loop_handle, outermost_loops
 from treadle.schedules.steps import fill_panels, pack, unroll_tile
-from treadle.schedules.steps.loops import fused
+from treadle.schedules.steps.loops import by_kind, fused
 from treadle.schedules.steps.outline import name_result, split
 from treadle.schedules.steps.panels import can_pack
 from treadle.schedules.threads import run_on_threads, spreads_well
 from treadle.scheduling.handles import BlockRV, LoopRV
 from treadle.scheduling.primitives.privatizing import copied_elements
+from treadle.scheduling.tree import path_to
 
 _STRIP = 256
 """How many neighbouring columns go down an array together: enough for the hardware to fetch ahead."""
@@ -44,9 +47,29 @@ def is_nest(ctx: Context, handle: BlockRV) -> bool:
 
 def nest(ctx: Context, handle: BlockRV) -> None:
     top = ctx.sch.get_loops(handle)[0]
+    if ctx.block(handle).init and by_kind(ctx.sch, handle, [top])[1]:  # its init is to stay in the nest
+        top = ctx.sch.add_unit_loop(top)
     inside = {block.identity for block in blocks_in([ctx.sch.get(top)])}
     ctx.pending[:] = [other for other in ctx.pending if other.identity not in inside]
+    for block in blocks_in([ctx.sch.get(top)]):
+        if block.init and not _attempt(ctx, _open_sum, block_handle(ctx, block), True):
+            _attempt(ctx, _open_sum, block_handle(ctx, block), False)
+    for block in blocks_in([ctx.sch.get(top)]):
+        _attempt(ctx, _take_whole_elements, block, top)
     _schedule(ctx, top, may_thread=True)
+
+
+def _open_sum(ctx: Context, handle: BlockRV, in_registers: bool) -> bool:
+    """Takes a reduction's init out of its loops, and so leaves what a user would write as plain loops."""
+    sch, loops = ctx.sch, ctx.sch.get_loops(handle)
+    spatial, summed = by_kind(sch, handle, loops)
+    around = list(takewhile(spatial.__contains__, loops))
+    if not (summed and around):
+        return False
+    for index in range(len(ctx.outputs(handle))) if in_registers and around == spatial else ():
+        sch.reverse_compute_at(sch.cache_write(handle, index, "local"), around[-1])
+    sch.decompose_reduction(handle, summed[0])
+    return True
 
 
 def _schedule(ctx: Context, loop: LoopRV, may_thread: bool) -> None:
@@ -68,11 +91,11 @@ def _schedule_in_place(ctx: Context, loop: LoopRV, may_thread: bool) -> None:
         _vectorize(ctx, loop, may_thread)
 
 
-def _attempt(ctx: Context, way: Callable[[Context, LoopRV], bool], loop: LoopRV) -> bool:
+def _attempt(ctx: Context, way: Callable[..., object], *args: object) -> bool:
     """Nothing stays of a way that is refused, or that returns false."""
     try:
         with ctx.atomically():
-            if not way(ctx, loop):
+            if not way(ctx, *args):
                 raise ScheduleError("it does not apply")
     except ScheduleError:
         return False
@@ -99,7 +122,15 @@ def _least_cycles(ctx: Context) -> int:
 
 def _is_worth_threads(ctx: Context, cycles: Cycles, loop: For) -> bool:
     """A loop of unknown length gets tasks that are each worth it, so a short one runs as one task."""
-    return _best(ctx, cycles, loop).cycles >= _least_cycles(ctx) or (loop.extent.pure and is_guess(loop.extent))
+    return _best(ctx, cycles, loop).cycles >= _least_cycles(ctx) or _is_open_ended(ctx, loop)
+
+
+def _is_open_ended(ctx: Context, loop: For) -> bool:
+    return loop.extent.pure and is_guess(*(loop.extent.vars & {*ctx.func.sizes}))
+
+
+def _runs_once(ctx: Context, cycles: Cycles, loop: For) -> bool:
+    return all(cycles.trips(outer) == 1 for outer in path_to(ctx.func, loop)[:-1] if isinstance(outer, For))
 
 
 def _share_iterations(ctx: Context, loop: LoopRV) -> None:
@@ -154,7 +185,9 @@ def _share_sums(ctx: Context, loop: LoopRV) -> bool:
     sch, found, cycles = ctx.sch, ctx.sch.get(loop), Cycles(ctx.func, ctx.target)
     if (elements := _copied_elements(ctx, found)) is None:
         return False
-    work = _best(ctx, cycles, found).cycles * (1024 if is_guess(found.extent) else 1)
+    work = _best(ctx, cycles, found).cycles * (
+        LARGE_SIZE if _is_open_ended(ctx, found) and _runs_once(ctx, cycles, found) else 1
+    )
     most = min(work // (16 * elements + _least_cycles(ctx) // 2), ctx.target.costs.most_cores, cycles.trips(found))
     if most < 2:
         return False
@@ -194,12 +227,15 @@ def _best(ctx: Context, cycles: Cycles, loop: For) -> _Way:
     if is_sum and not (trips >= 2 * lanes and _copied_elements(ctx, loop) == 1):
         return outside
     packed = [] if is_sum else _worth_packing(ctx, cycles, loop)
-    cost = cycles.in_lanes(loop, {access.buffer for access in packed}) + 2 * lanes * is_sum
+    cost = cycles.in_lanes(loop, {access.buffer for access in packed})
+    if is_sum:  # the lanes are combined as a tree, or else one by one
+        cost += lanes * (2 if any(map(accumulation, blocks_in([loop]))) else 24)
     if cost > _WORTHWHILE * outside.cycles:
         return outside
     has_chain = is_sum or any(isinstance(stmt, For | While) for stmt in walk(loop.body))
     vectors = next(n for n in ((4, 2, 1) if has_chain else (2, 1)) if n == 1 or trips >= 4 * n * lanes)
-    return _Way(cost, loop, min(vectors * lanes, static(loop.extent) or vectors * lanes), is_sum, packed)
+    width = min(vectors * lanes, static(loop.extent) or vectors * lanes, *cycles.periods(loop))
+    return _Way(cost, loop, width, is_sum, packed)
 
 
 def _worth_packing(ctx: Context, cycles: Cycles, loop: For) -> list[Access]:
@@ -218,9 +254,8 @@ def _worth_packing(ctx: Context, cycles: Cycles, loop: For) -> list[Access]:
 
 def _vectorize(ctx: Context, loop: LoopRV, may_thread: bool) -> None:
     found = ctx.sch.get(loop)
-    if (best := _best(ctx, Cycles(ctx.func, ctx.target), found)).loop is not found or not _attempt(
-        ctx, lambda ctx, loop: bool(_run_in_lanes(ctx, loop, best)), loop
-    ):
+    best = _best(ctx, Cycles(ctx.func, ctx.target), found)
+    if best.loop is not found or not _attempt(ctx, _run_in_lanes, loop, best):
         _schedule_inner_loops(ctx, loop, may_thread)
 
 
@@ -233,7 +268,7 @@ def _run_in_lanes(ctx: Context, loop: LoopRV, way: _Way) -> list[LoopRV]:
     sch, lanes = ctx.sch, Cycles(ctx.func, ctx.target).lanes(ctx.sch.get(loop))
     width = ctx.choose("width", way.width, (n * lanes for n in (1, 2, 4) if n * lanes <= 2 * way.width))
     for read in way.packed:
-        _attempt(ctx, lambda ctx, loop, read=read: _pack(ctx, loop, read, width), loop)  # type: ignore[misc]
+        _attempt(ctx, _pack, loop, read, width)
     vectors, lane = split(sch, loop, width, "vectors", "lane")
     added = sch.privatize(lane) if way.is_sum else []
     for clear, total in zip(added[::2], added[1::2]):
@@ -257,6 +292,18 @@ def _pack(ctx: Context, loop: LoopRV, read: Access, width: int) -> bool:
 
 
 # Order
+
+
+def _take_whole_elements(ctx: Context, block: Block, top: LoopRV) -> bool:
+    """Where a few iterations share an element, they become one, so that the lanes can take neighbouring elements."""
+    loop = next((each for each in reversed(path_to(ctx.func, block)) if isinstance(each, For)), None)
+    if loop is None or loop.var is top.var or loop.kind is not LoopKind.SERIAL or any(outermost_loops(loop.body)):
+        return False
+    period = max((sharing_period(each.indices, loop.var) for each in footprint(ctx.func).inside(loop)), default=1)
+    if period == 1 or static(simplify(loop.extent % period)) != 0:
+        return False
+    ctx.sch.unroll(split(ctx.sch, loop_handle(ctx, loop), period, "element", "within")[1])
+    return True
 
 
 def _turned_along_rows(ctx: Context, loop: LoopRV) -> list[LoopRV]:

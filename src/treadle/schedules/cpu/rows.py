@@ -6,9 +6,11 @@ Every stage of one row runs before the next row starts, so that the row is read 
 import math
 
 from treadle.analysis.structure import accumulation
+from treadle.analysis.typical import is_guess
 from treadle.ir.expr import ONE
 from treadle.ir.stmt import AxisKind, Block
 from treadle.schedules.context import Context, block_loads, is_injective, size, volume
+from treadle.schedules.cpu.cycles import sharing_period
 from treadle.schedules.cpu.elementwise import elementwise
 from treadle.schedules.steps import gather_rows, reduce_in_lanes
 from treadle.schedules.steps.loops import by_kind
@@ -31,7 +33,24 @@ def row_stages(ctx: Context, last: BlockRV, most: float = math.inf) -> list[Bloc
 
 
 def shares_rows(ctx: Context, handle: BlockRV) -> bool:
+    """A reduction that is no plain sum of a row, or has one result and many terms, is left to the `nest` rule."""
+    block = ctx.block(handle)
+    if block.init and (not accumulation(block) or is_one_long_sum(ctx, block) or _is_packed(block)):
+        return False
     return any(ctx.block(stage).init for stage in row_stages(ctx, handle))
+
+
+def _is_packed(block: Block) -> bool:
+    """Whether several terms share an element, as two 4-bit numbers do a byte."""
+    last = block.axes_of(AxisKind.REDUCE)[-1:]
+    return any(sharing_period(load.indices, axis.var) > 1 for load in block_loads(block) for axis in last)
+
+
+def is_one_long_sum(ctx: Context, block: Block, results: int = 1) -> bool:
+    """Whether threads must share the terms, since there are no more than so many results."""
+    spatial, summed = block.axes_of(AxisKind.SPATIAL), block.axes_of(AxisKind.REDUCE)
+    is_long = volume(block.axes) * 4 >= ctx.target.costs.threaded_work or is_guess(*(a.extent for a in summed[:1]))
+    return volume(spatial) <= results and not any(axis.extent.vars for axis in spatial) and is_long
 
 
 def rows(ctx: Context, last: BlockRV) -> None:

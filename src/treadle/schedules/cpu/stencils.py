@@ -1,10 +1,11 @@
-"""The rule for pipelines of stencils: every stage is computed for one tile of the result at a time, in the cache.
+"""The rule for pipelines of stencils: each stage runs just ahead of those that read it, so its rows stay in the cache.
 
-Neighbouring tiles compute their overlap twice. A stage for which that would cost too much is left to be the last of
-another group.
+A task is a strip of the result. It slides down that, and each stage keeps its last few rows in a ring. Strips compute
+their overlap twice, so a stage whose window has grown too large is left to be the last of another group.
 """
 
-from treadle import dtype as dt
+from contextlib import suppress
+
 from treadle.analysis.structure import sole_store
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Buffer, static
@@ -20,9 +21,10 @@ from treadle.scheduling.handles import BlockRV, LoopRV
 from treadle.scheduling.notes import Size
 
 _MOST_TAPS = 121
-_MOST_STAGES = 16
+_MOST_STAGES = 12
+_MOST_COLUMNS = 4096
 _MOST_REPEATED = 1.3
-"""How many times its own size a stage may come to, over all the tiles."""
+"""How many times its own size a stage may come to, over all the strips."""
 _NARROW = 8
 """An axis shorter than this, such as an image's colours, is not tiled."""
 
@@ -40,18 +42,21 @@ def is_stencil(ctx: Context, handle: BlockRV) -> bool:
 
 def stencil(ctx: Context, handle: BlockRV) -> None:
     sch, stages = ctx.sch, _stages(ctx, handle)
-    threaded = is_worth_threads(ctx, handle, ctx.target.costs.memory_work * len(stages))
-    with section(sch, "Compute each stage for one tile at a time."):
-        tiles = _tile(ctx, handle, len(stages))
-        placed, spare = [handle], size(*map(ctx.extent, sch.get_loops(handle))) / volume(ctx.block(handle).axes)
-        for stage in reversed(stages):
-            if all(ctx.handle(reader) is None for reader in ctx.readers(stage)) and _place(ctx, stage, tiles, spare):
-                placed.append(stage)
-    with section(sch, "Run the rows of each in vector lanes."):
-        for stage in placed:
-            width = Size.named("width", 2 * ctx.lanes(stage))
-            (run_in_lanes if is_injective(ctx.block(stage)) else sum_in_lanes)(sch, stage, width, outer=len(tiles))
-        run_on_threads(ctx, fused(sch, tiles) if threaded else None)
+    threaded = is_worth_threads(ctx, handle, ctx.target.costs.memory_work * len(stages), is_open_ended=True)
+    with section(sch, "Slide down each strip, with each stage a few rows ahead of its readers."):
+        strips, rows = _cut_into_strips(ctx, handle, len(stages))
+        placed = _place_stages(ctx, handle, stages, strips, rows)
+        for stage in placed if rows else []:
+            sch.store_at(stage, 0, strips[-1])
+        for stage in placed if rows else []:
+            with suppress(ScheduleError):  # no two rows of its readers need the same one of it
+                sch.rolling_buffer(stage, 0)
+    with section(sch, "Run each row in vector lanes."):
+        for stage in (*placed, handle):
+            width = Size.named("width", ctx.lanes(stage) * (2 if len(block_loads(ctx.block(stage))) > 4 else 4))
+            step = run_in_lanes if is_injective(ctx.block(stage)) else sum_in_lanes
+            step(sch, stage, width, outer=len(strips + rows))
+        run_on_threads(ctx, fused(sch, strips) if threaded else None)
 
 
 def _is_local(block: Block) -> bool:
@@ -74,39 +79,44 @@ def _overlaps(reader: Block, buffer: Buffer) -> bool:
     return (len(loads) > 1 or slides) and all(index.pure for load in loads for index in load.indices)
 
 
-def _tile(ctx: Context, handle: BlockRV, stages: int) -> list[LoopRV]:
-    """Returns the loops over the tiles. All of a tile's stages together take half of the second-level cache."""
-    sch = ctx.sch
+def _cut_into_strips(ctx: Context, handle: BlockRV, stages: int) -> tuple[list[LoopRV], list[LoopRV]]:
+    """The loops over the strips, and the one down a strip, if there are rows. All the rings fit in the cache."""
+    sch, lanes = ctx.sch, 4 * ctx.lanes(handle)
     spatial, summed = by_kind(sch, handle)
     inner = [spatial.pop()] if len(spatial) > 1 and size(ctx.extent(spatial[-1])) < _NARROW else []
     planes = [loop for loop in spatial[:-2] if size(ctx.extent(loop)) < _NARROW]  # which may share stages
-    spatial = [loop for loop in spatial if loop not in planes]
-    item = dt.itemsize(ctx.outputs(handle)[0].dtype) * size(*map(ctx.extent, inner))
-    elements = ctx.target.l2_bytes // 2 // (max(item, 4) * (stages + 2))
-    *outer, across = spatial
-    lanes, length = 2 * ctx.lanes(handle), static(ctx.extent(across)) or 1 << 20
-    usual = 32 if outer and size(ctx.extent(outer[-1])) > 1 else 1
-    height = ctx.choose("rows", even_part(size(ctx.extent(outer[-1])), usual), (8, 16, 32, 64)) if usual > 1 else 1
-    most = max(min(elements // height, 4096) // lanes, 4)
-    width = lanes * ctx.choose("vectors", even_part(-(-length // lanes), most), (8, 16, 32, 64, 128))
-    columns, column = split(sch, across, Size.named("tile_columns", width), "x_tile", "x")
-    rows = split(sch, outer.pop(), Size.named("tile_rows", height), "y_tile", "y") if height > 1 else []
-    tiles = [*outer, *rows[:1], columns]
-    sch.reorder(*tiles, *rows[1:], *planes, column, *inner, *summed)
-    return tiles
+    *outer, across = (loop for loop in spatial if loop not in planes)
+    most = min(ctx.target.l2_bytes // (stages * 4 * 4 * size(*map(ctx.extent, inner))), _MOST_COLUMNS)
+    length = static(ctx.extent(across)) or _MOST_COLUMNS // 4
+    vectors = ctx.choose("vectors", even_part(-(-length // lanes), max(most // lanes, 4)), (8, 16, 32, 64))
+    width = Size.named("strip_columns", min(vectors * lanes, static(ctx.extent(across)) or vectors * lanes))
+    columns, column = split(sch, across, width, "x_strip", "x")
+    rows = []
+    if outer and size(ctx.extent(outer[-1])) > 1:
+        height = ctx.choose("rows", even_part(size(ctx.extent(outer[-1])), 32 if stages < 4 else 64), (16, 32, 64, 128))
+        outer[-1], *rows = split(sch, outer[-1], Size.named("strip_rows", height), "y_strip", "y")
+    sch.reorder(*outer, columns, *rows, *planes, column, *inner, *summed)
+    return [*outer, columns], rows
 
 
-def _place(ctx: Context, stage: BlockRV, tiles: list[LoopRV], spare: float) -> bool:
-    """`spare` is how much more than the result its tiles cover."""
-    most = _MOST_REPEATED * volume(ctx.block(stage).axes) * spare
-    is_known = not any(axis.extent.vars for axis in ctx.block(stage).axes)
-    try:
-        with ctx.atomically():
-            ctx.sch.compute_at(stage, tiles[-1])
-            extents = list(map(ctx.extent, ctx.sch.get_loops(stage)))
-            if any(extent.vars for extent in extents[len(tiles) :][-2:]) or (is_known and size(*extents) > most):
-                raise ScheduleError("the tiles overlap too much")
+def _place_stages(
+    ctx: Context, last: BlockRV, stages: list[BlockRV], strips: list[LoopRV], rows: list[LoopRV]
+) -> list[BlockRV]:
+    """Moves in those whose readers are in, and that the strips would not repeat too much."""
+    sch, placed = ctx.sch, list[BlockRV]()
+    spare = size(*map(ctx.extent, sch.get_loops(last))) / volume(ctx.block(last).axes)
+    for stage in reversed(stages):
+        axes = ctx.block(stage).axes
+        with suppress(ScheduleError), ctx.atomically():
+            if any(map(ctx.handle, ctx.readers(stage))):
+                continue
+            sch.compute_at(stage, strips[-1])
+            extents = list(map(ctx.extent, sch.get_loops(stage)))
+            is_repeated = size(*extents) > _MOST_REPEATED * spare * volume(axes) and all(static(a.extent) for a in axes)
+            if is_repeated or any(extent.vars for extent in extents[len(strips) :][-2:]):
+                raise ScheduleError("the strips overlap too much")
+            for row in rows:
+                sch.compute_at(stage, row)
             ctx.take(stage)
-    except ScheduleError:
-        return False
-    return True
+            placed.insert(0, stage)
+    return placed

@@ -10,6 +10,7 @@ from treadle.ir.expr import Load, static
 from treadle.ir.stmt import Axis, AxisKind, Block
 from treadle.schedules.context import Context, block_loads, moving_axes, size, stride, volume
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
+from treadle.schedules.cpu.rows import is_one_long_sum
 from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.inlining import inline_rearrangement
 from treadle.schedules.steps import unroll_tile
@@ -32,7 +33,10 @@ def is_window(ctx: Context, handle: BlockRV) -> bool:
     if not (block.init and spatial and loads and accumulation(block)):
         return False
     data = max(loads, key=lambda load: len(load.vars))
-    if summed and stride(data, summed[-1].var) == 1 and size(summed[-1].extent) >= ctx.lanes(handle):
+    if volume(summed) > 4096 and is_one_long_sum(ctx, block, _MOST_SUMS * ctx.lanes(handle)):
+        return False
+    is_long = summed and stride(data, summed[-1].var) == 1 and size(summed[-1].extent) >= ctx.lanes(handle)
+    if is_long and stride(data, spatial[-1].var) != 1:
         return False  # long rows, which are better summed along their length
     return stride(data, spatial[-1].var) == 1 or volume(summed) <= 64
 

@@ -17,6 +17,9 @@ from treadle.scheduling.handles import BlockLike, LoopRV
 from treadle.scheduling.schedule import BaseSchedule
 
 _TASK_ELEMENTS = 2048
+_LARGE_TASK = 16384
+"""Where the size is not known: an array of no more elements than this is then one task, and needs no other thread."""
+_FEW_ROWS = 8
 
 
 @public_step
@@ -38,6 +41,10 @@ def run_in_lanes(
     *steps, vector = [inner] if not extent.vars and size(extent) <= width else sch.split(inner, [None, width])
     if tasks and steps and size(extent) > 2 * _TASK_ELEMENTS:
         leading.append(sch.split(steps[0], [None, max(_TASK_ELEMENTS // width, 1)])[0])
+    elif tasks and steps and extent.vars and size(*(sch.get(loop).extent for loop in leading)) < _FEW_ROWS:
+        leading.append(sch.split(steps[0], [None, max(_LARGE_TASK // width, 1)])[0])
+    elif tasks and len(leading) == 1 and sch.get(leading[0]).extent.vars and not extent.vars:
+        leading = sch.split(leading[0], [None, max(_LARGE_TASK // 2 // max(size(extent), 1), 1)])[:1]
     elif tasks and not steps and len(leading) > 1:
         leading.pop()  # one short vector is too little for a task
     task = fused(sch, leading) if tasks and leading else None

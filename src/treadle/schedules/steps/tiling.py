@@ -97,7 +97,8 @@ def multiply(
     if not all(isinstance(each, int) and each > 0 for each in (rows, columns, unroll, tiles_in_task or 1)):
         raise ScheduleError(f"cannot multiply: its sizes are whole numbers, not {rows, columns, unroll, tiles_in_task}")
     reads = [load for load in gemm.b_reads if load is gemm.b or can_pack(load, gemm.n.var)] if pack_b else []
-    batched, piece = not tiles_in_task, tiles_in_task if tiles_in_task * rows < gemm.rows else 0
+    batched, is_known = not tiles_in_task, not any(axis.extent.vars for axis in found.axes)
+    piece = tiles_in_task if is_known and tiles_in_task * rows < gemm.rows else 0
     packers = [pack(sch, block, _index_of(sch, block, load.buffer), columns, batched=batched) for load in reads]
     nest = tile_gemm(sch, block, Blocking(Tile(rows, columns), Order.PANELS, 0, piece, 1, unroll))
     result = epilogue or (sch.cache_write(block, 0, "local") if has_init else None)
@@ -106,11 +107,11 @@ def multiply(
         unroll_tile(sch, result, len(sch.get_loops(result)) - outer - len(nest.outer + nest.sweep))
     if has_init:
         accumulate_in_registers(sch, block, nest.summed[0], nest.tile)
-    else:  # lowering keeps the tile of C in registers while K runs
+    else:  # lowering keeps each whole tile of C in registers while K runs
         unroll_tile(sch, block, len(nest.tile))
     for packer in packers:
         fill_panels(sch, packer, parallel=True)
-    if packers and (store := sole_store(statement_of(sch, packers[0]))):
+    if packers and (is_known or batched) and (store := sole_store(statement_of(sch, packers[0]))):
         index = _index_of(sch, block, store.buffer)
         sch.prefetch(block, index, ((batched and nest.matrix) or nest.panel)[-1], at=nest.summed[-1], offset=1)
     return fused(sch, nest.outer) if tiles_in_task else None

@@ -1,4 +1,4 @@
-"""Primitives that reshape a loop nest: split, fuse, reorder, tile and add_unit_loop."""
+"""Primitives that reshape a loop nest: split, fuse, reorder, tile, skew and add_unit_loop."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from treadle.analysis.accesses import footprint
 from treadle.analysis.dependence import Dependence, dependences
-from treadle.arith.analyzer import prove, simplify
+from treadle.arith.analyzer import in_range, prove, simplify
 from treadle.ir.expr import ONE, TRUE, ZERO, Expr, Var, as_index, ceildiv, conjunction, maximum, product, select
 from treadle.ir.stmt import Block, Body, For, If, LoopKind, PrimFunc, Stmt
 from treadle.ir.visit import nest, substitute_body, updated
@@ -241,6 +241,56 @@ def _loop_of(func: PrimFunc, var: Var) -> For:
     path = find(func, var)
     assert path is not None and isinstance(path[-1], For)
     return path[-1]
+
+
+def skew(state: ScheduleState, outer: LoopRV, inner: LoopRV, factor: int = 1) -> LoopRV:
+    """Has each iteration of `outer` start `inner` that many steps later, and returns the new, longer inner loop.
+
+    Nothing changes its order. After `reorder`, the new loop runs over wavefronts, within which `outer` may be parallel.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((5, 7))):
+            for i, j in T.grid(4, 6):
+                with T.block("A"):
+                    vi = T.axis.scan(4, i)
+                    vj = T.axis.scan(6, j)
+                    A[vi + 1, vj + 1] = A[vi, vj + 1] + A[vi + 1, vj]
+
+    Step::
+
+        i, j = sch.get_loops("A")
+        sch.reorder(sch.skew(i, j), i)
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((5, 7))):
+            for j_skewed, i in T.grid(9, 4):
+                with T.block("A"):
+                    vi = T.axis.scan(4, i)
+                    vj = T.axis.scan(6, j_skewed - i)
+                    T.where(0 <= j_skewed - i and j_skewed - i < 6)
+                    A[vi + 1, vj + 1] = A[vi, vj + 1] + A[vi + 1, vj]
+    """
+    function = state.function_of([outer, inner])
+    func, around, loop = state.mod[function], state.loop(outer, function), state.loop(inner, function)
+    if around not in path_to(func, loop)[:-1]:
+        raise Refusal(f"loop {around.var.name} is not around loop {loop.var.name}", loop, "Give the outer one first.")
+    if not 0 < factor < 2**20:
+        raise Refusal(f"the factor {factor} must be positive, and below 2**20", loop)
+    _require_plain(loop)
+    _require_independent_range(around, ())
+    _require_independent_range(loop, [around])
+    var = Var(f"{loop.var.name}_skewed")
+    offset = simplify(var - (around.var - around.start) * factor)
+    body = _guarded(
+        substitute_body(loop.body, {loop.var: simplify(offset + loop.start)}), in_range(offset, loop.extent)
+    )
+    extent = simplify(loop.extent + maximum(around.extent - 1, 0) * factor)
+    state.commit(function, replaced(func, {loop: (For(var, extent, body),)}))
+    return LoopRV(function, var)
 
 
 def add_unit_loop(state: ScheduleState, block_or_loop: BlockLike | LoopRV) -> LoopRV:

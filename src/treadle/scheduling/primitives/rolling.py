@@ -1,22 +1,23 @@
-"""The primitive that keeps what overlapping tiles share in a ring, so that it is computed once."""
+"""The primitives for sliding windows: where a buffer lives, and keeping what overlapping tiles share in a ring."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from treadle.analysis.accesses import footprint
-from treadle.analysis.coverage import reaches
+from treadle.analysis.coverage import is_always_fresh, reaches
 from treadle.analysis.regions import swept_spans
 from treadle.analysis.sites import Access, Site
 from treadle.arith.analyzer import simplify
 from treadle.ir.expr import ONE, Buffer, Const, Expr, conjunction, conjuncts
-from treadle.ir.stmt import Block, PrimFunc
+from treadle.ir.stmt import Allocate, Block, For, PrimFunc
 from treadle.ir.visit import substitution
-from treadle.scheduling.handles import BlockLike
+from treadle.scheduling.handles import BlockLike, LoopRV
 from treadle.scheduling.legality.dataflow import Stretch, require_intermediate, require_sole_writer, scope_footprint
 from treadle.scheduling.primitives.buffers import nth_buffer
 from treadle.scheduling.primitives.layout import require_plain_accesses, with_layout
 from treadle.scheduling.state import Rolled, ScheduleState
-from treadle.scheduling.tree import Refusal, current, plain_position, replaced, statements
+from treadle.scheduling.tree import Refusal, current, path_to, plain_position, replaced, statements
 
 _TILE_FIRST = "Tile its consumer, and move it under the outer loops with compute_at."
 
@@ -33,7 +34,8 @@ class _Overlap(NamedTuple):
 def rolling_buffer(state: ScheduleState, block: BlockLike, write_buffer_index: int) -> None:
     """Has a producer that computes overlapping tiles skip the overlap, and keep its n-th output in a ring.
 
-    The ring is along the dimension that the outermost of those loops moves over. They can no longer be parallel.
+    The ring is along the dimension that the outermost of those loops moves over. They can no longer be parallel,
+    so use `store_at` on a loop that is to be.
 
     Before::
 
@@ -72,25 +74,93 @@ def rolling_buffer(state: ScheduleState, block: BlockLike, write_buffer_index: i
                         C[vi] = B[vi % 6] + B[(vi + 2) % 6]
     """
     function, found = state.block(block)
+    earlier = _rolled_so_far(state, function)
+    _roll_all(state, function, earlier.original, (*earlier.outputs, (found, write_buffer_index)))
+
+
+def store_at(state: ScheduleState, block: BlockLike, buffer_index: int, loop: LoopRV) -> None:
+    """Allocates a block's n-th output in the body of a loop, so that each iteration has its own.
+
+    A ring then rolls only over the loops inside that one, which can be parallel.
+
+    Before::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), C: T.Buffer((4, 6))):
+            B = T.alloc_buffer((4, 6))
+            for i, j in T.grid(4, 6):
+                with T.block("B"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    B[vi, vj] = A[vi, vj] * 2.0
+                with T.block("C"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    C[vi, vj] = B[vi, vj] + 1.0
+
+    Step::
+
+        sch.store_at("B", 0, sch.get_loops("B")[0])
+
+    After::
+
+        @T.prim_func
+        def main(A: T.Buffer((4, 6)), C: T.Buffer((4, 6))):
+            for i in range(4):
+                B = T.alloc_buffer((4, 6))
+                for j in range(6):
+                    with T.block("B"):
+                        vi, vj = T.axis.remap("SS", [i, j])
+                        B[vi, vj] = A[vi, vj] * 2.0
+                    with T.block("C"):
+                        vi, vj = T.axis.remap("SS", [i, j])
+                        C[vi, vj] = B[vi, vj] + 1.0
+    """
+    function, found = state.block(block)
+    home, earlier = state.loop(loop, function), _rolled_so_far(state, function)
+    original = replace(state.mod[function], body=earlier.original.body)
+    _roll_all(state, function, _stored_at(original, current(original, found), buffer_index, home), earlier.outputs)
+
+
+def _stored_at(func: PrimFunc, block: Block, index: int, loop: For) -> PrimFunc:
+    buffer, found = nth_buffer(block, index, write=True), footprint(func)
+    allocation = next((s for s in statements(func.body) if isinstance(s, Allocate) and s.buffer is buffer), None)
+    if allocation is None or allocation.offset is not None:
+        raise Refusal(f"{buffer.name} is a parameter or a view, so it has its place", block, "Use cache_write first.")
+    require_plain_accesses(func, block, buffer)
+    *_, home = path_to(func, loop)
+    if outside := next((access for access in found.by_buffer[buffer] if home not in access.site.path[:-1]), None):
+        reason = f"{outside.author} uses {buffer.name} outside loop {loop.var.name}"
+        raise Refusal(reason, outside.site.path[-1], "Move it inside with compute_at, or choose a loop further out.")
+    if not is_always_fresh(found, buffer, len(found.loop_sites[loop.var].loops)):
+        reason = f"an iteration of loop {loop.var.name} may read an element of {buffer.name} that it has not written"
+        raise Refusal(reason, loop, "Choose a loop further out.")
+    func = replaced(func, {allocation: ()})
+    *_, home = path_to(func, loop)
+    assert isinstance(home, For)
+    return replaced(func, {home: (replace(home, body=(allocation, *home.body)),)})
+
+
+def _rolled_so_far(state: ScheduleState, function: str) -> Rolled:
     func, earlier = state.mod[function], state.rolled
-    if earlier is None or earlier.result.body is not func.body:
-        earlier = Rolled(func, (), func)
-    result = replace(func, body=earlier.original.body)
-    order = [stmt.identity for stmt in statements(func.body) if isinstance(stmt, Block)]
-    outputs = sorted(
-        (*earlier.outputs, (found, write_buffer_index)), key=lambda output: -order.index(output[0].identity)
-    )
+    return earlier if earlier is not None and earlier.result.body is func.body else Rolled(func, (), func)
+
+
+def _roll_all(state: ScheduleState, function: str, original: PrimFunc, rolled: Sequence[tuple[Block, int]]) -> None:
+    result = replace(state.mod[function], body=original.body)
+    order = [stmt.identity for stmt in statements(result.body) if isinstance(stmt, Block)]
+    outputs = sorted(rolled, key=lambda output: -order.index(output[0].identity))
     for producer, number in outputs:
         result = _roll(result, current(result, producer), number)
     state.commit(function, result)
-    state.rolled = Rolled(earlier.original, tuple(outputs), state.mod[function])
+    state.rolled = Rolled(original, tuple(outputs), state.mod[function])
 
 
 def _roll(func: PrimFunc, block: Block, index: int) -> PrimFunc:
     buffer, scope = nth_buffer(block, index, write=True), plain_position(func, block).scope
     found = scope_footprint(func, scope)
     instance, writes = found.instances[block.identity], found.writes(buffer)
-    require_intermediate(func, scope, block, buffer)
+    homes = [n for n, loop in enumerate(plain_position(func, block).loops, 1) if buffer in _allocated_in(loop)]
+    if not homes:
+        require_intermediate(func, scope, block, buffer)
     require_plain_accesses(func, block, buffer)
     require_sole_writer(writes, block)
     if len(footprint(block).outside(write=True)) > 1:
@@ -98,7 +168,7 @@ def _roll(func: PrimFunc, block: Block, index: int) -> PrimFunc:
     reads = [read for read in found.reads(buffer) if block not in read.site.path]
     sites = [instance.site, *(read.site for read in reads)]
     depth = instance.site.shared_depth(*sites) if reads else 0
-    overlaps = _overlaps(writes[0], depth)
+    overlaps = [overlap for overlap in _overlaps(writes[0], depth) if overlap.level >= max(homes, default=0)]
     if not overlaps:
         reason = f'no loop around block "{block.name}" and its consumers moves over {buffer.name} in overlapping tiles'
         raise Refusal(reason, block, _TILE_FIRST)
@@ -112,6 +182,10 @@ def _roll(func: PrimFunc, block: Block, index: int) -> PrimFunc:
     predicate = conjunction((*conjuncts(block.predicate), *(simplify(~overlap.repeats) for overlap in overlaps)))
     result = replaced(func, {block: (replace(block, predicate=predicate),)})
     return _with_ring(result, buffer, overlaps[0])
+
+
+def _allocated_in(loop: For) -> list[Buffer]:
+    return [stmt.buffer for stmt in loop.body if isinstance(stmt, Allocate)]
 
 
 def _overlaps(write: Access, depth: int) -> list[_Overlap]:

@@ -74,7 +74,7 @@ def with_private_selections(func: PrimFunc, loop: For, block: Block) -> tuple[Pr
         loop,
         (If(_wins(found, key, results[key][second], turns[second], chosen[()]), tuple(moves)),),
     )
-    after: Body = (Store(chosen, (), Const(-1, counter)), combine)
+    after: Body = (combine,)
     if found.takes_nan and key.dtype in dt.FLOATS:  # what a NaN does depends on the order, so then it is all done again
         flags, spoilt, third = allocated("nan_rf", (loop.extent,), "bool"), allocated("nan", (), "bool"), Var("vlane")
         new = found.candidates[found.key]
@@ -86,7 +86,7 @@ def with_private_selections(func: PrimFunc, loop: For, block: Block) -> tuple[Pr
     clear = _over_lanes(func, f"{name}_rf_init", first, loop, tuple(starts), AxisKind.SPATIAL)
     axes = tuple(replace(a, kind=AxisKind.OPAQUE) if a.kind is AxisKind.REDUCE else a for a in block.axes)
     partial = replace(block, axes=axes, body=update, declared_reads=None, declared_writes=None)
-    body = (clear, *replaced_in(loops[0], {block: (partial,)}), *after)
+    body = (clear, *replaced_in(loops[0], {block: (partial,)}), Store(chosen, (), Const(-1, counter)), *after)
     return replaced(result, {loops[0]: body}), [
         inner for each in (clear, combine) for inner in each.body if isinstance(inner, Block)
     ]

@@ -44,6 +44,11 @@ class Engine:
     def take_turn(self, seconds: float) -> None:
         self.turns.append(self._run_for(seconds))
 
+    def load(self, case: int) -> float:
+        """Has an engine that serves many cases start on one. Returns the seconds to its first answer."""
+        self.turns.clear()
+        return self._ask(f"case {case}")
+
     def share_of_peak(self) -> float:
         """The arithmetic that Treadle's kernels do in its best turn, over the most that the cores can do."""
         return self._ask("roof") / min(self.turns)

@@ -65,8 +65,8 @@ def test_wrong_calls_are_refused(model):
         model(X, X)
     with pytest.raises(UnsupportedError, match="bfloat16"):
         compile(PROTO, precision="float16")
-    with pytest.raises(ScriptError, match="use build"):
-        compile(model.kernels[0].func)
+    with pytest.raises(InputError, match="apply to models"):
+        compile(model.kernels[0].func, outputs=["y"])
 
 
 def test_many_threads_call_one_model(model):

@@ -8,6 +8,7 @@ import pytest
 SEEDS = {
     "graphs": (range(1000, 1008), {"right"}),
     "contract": (range(9), {"right", "with Winograd"}),
+    "loops": (range(1, 13), {"right", "default parallel", "default vectorize", "distribute"}),
     "passes": (range(30), {"right"}),
     "models": (range(1, 8), {"right", "refused"}),
     "scripts": (range(6), {"right", "refused"}),

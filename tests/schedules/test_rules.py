@@ -19,13 +19,15 @@ PLAIN_LOOPS = """
 @I.ir_module
 class Module:
     @T.prim_func
-    def double(A: T.Buffer(({n}, 1024), "float32"), B: T.Buffer(({n}, 1024), "float32")):
+    def smooth(A: T.Buffer(({n}, 1024), "float32"), B: T.Buffer(({n}, 1024), "float32")):
+        last = T.float32(0)
         for i, j in T.grid({n}, 1024):
-            B[i, j] = A[i, j] * 2.0
+            last = last * 0.5 + A[i, j]
+            B[i, j] = last
 
     @R.function
     def main(x: R.Tensor(({n}, 1024), "float32")):
-        return R.call_tir(Module.double, (x,), R.Tensor(({n}, 1024), "float32"))
+        return R.call_tir(Module.smooth, (x,), R.Tensor(({n}, 1024), "float32"))
 """
 
 pytestmark = pytest.mark.filterwarnings("error::treadle.PerformanceWarning")
@@ -125,11 +127,11 @@ def test_a_slow_schedule_by_hand_is_reported_without_a_warning():
     assert kernel.warnings == ('block "matmul" runs without vectors: its schedule leaves it so',)
 
 
-def test_plain_loops_warn_from_the_cache_too_unless_they_are_small():
+def test_sequential_loops_warn_from_the_cache_too_unless_they_are_small():
     assert td.compile(td.parse(PLAIN_LOOPS.format(n=8))).kernels[0].warnings == ()
     for _ in range(2):
-        with pytest.warns(td.PerformanceWarning, match="a loop with no block runs on one thread and without vectors"):
-            assert td.compile(td.parse(PLAIN_LOOPS.format(n=1024))).kernels[0].rule is None
+        with pytest.warns(td.PerformanceWarning, match="runs on one thread and without vectors"):
+            assert td.compile(td.parse(PLAIN_LOOPS.format(n=1024))).kernels[0].rule == "nest"
 
 
 @pytest.mark.parametrize("command", ["show", "bench"])
@@ -137,7 +139,7 @@ def test_the_command_shows_warnings(command, tmp_path, capsys):
     with warnings.catch_warnings(action="ignore"):
         td.compile(td.parse(PLAIN_LOOPS.format(n=1024))).save(tmp_path / "slow.treadle")
     assert not main([command, str(tmp_path / "slow.treadle")])
-    assert "warning: in double, a loop with no block runs" in capsys.readouterr().out
+    assert "warning: in smooth, block" in capsys.readouterr().out
 
 
 def test_show_names_the_rule(tmp_path, capsys):

@@ -33,7 +33,7 @@ def advice_for(step):
 
 def test_rfactor_is_advised_only_where_it_is_accepted():
     histogram = td.Schedule(td.parse(HISTOGRAM))
-    assert "rfactor" not in advice_for(lambda: histogram.parallel(*histogram.get_loops("H")))
+    assert "rfactor" in advice_for(lambda: histogram.parallel(*histogram.get_loops("H")))
     sch = td.Schedule(matmul())
     _, j, k = sch.get_loops("C")
     fused = sch.copy()

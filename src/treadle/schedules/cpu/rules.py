@@ -35,10 +35,11 @@ FORMULAS = (Rule("elementwise", is_elementwise, elementwise), _NEST)
 def schedule_irregular_nests(ctx: Context) -> list[str]:
     """Schedules the nests in loops of their author's own, and returns the names of their blocks."""
     marked, names = ctx.func.attrs.get(SCHEDULED, ()), list[str]()
+    taken = {handle.identity for handle in ctx.taken_by}
     for loop in list(outermost_loops(ctx.func.body)):
         inside = blocks_in([loop])
         kinds = {stmt.kind for stmt in walk([loop]) if isinstance(stmt, For)}
-        is_new = not any(block.name in marked for block in inside)
+        is_new = not any(block.name in marked or block.identity in taken for block in inside)
         if is_new and kinds <= {LoopKind.SERIAL, LoopKind.PARALLEL}:
             handle = block_handle(ctx, inside[0])
             ctx.pending.append(handle)

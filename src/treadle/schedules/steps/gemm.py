@@ -107,7 +107,9 @@ def _like_a_gemm(block: Block) -> Gemm | None:
         return None
     *_, m, n = spatial
     a, b = sorted(reads, key=lambda load: n.var in load.vars)
-    if n.var in a.vars or m.var in b.vars or m.var not in a.vars or n.var not in b.vars or volume(summed) < 8:
+    if n.var in a.vars or m.var in b.vars or m.var not in a.vars or n.var not in b.vars:
+        return None
+    if min(volume(summed), size(n.extent)) < 8:
         return None
     others = [axis for axis in block.axes_of(AxisKind.SPATIAL) if axis not in (m, n)]
     batch, images = (tuple(axis for axis in others if (axis.var in b.vars) is is_batch) for is_batch in (True, False))

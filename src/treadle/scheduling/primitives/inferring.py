@@ -157,7 +157,7 @@ def _with_own_temporaries(func: PrimFunc) -> PrimFunc:
             set(_owners(found, buffer)) if buffer not in addressed and not any(x.vars for x in buffer.shape) else ()
         )
         if len(owners) > 1 and None not in owners:
-            for owner in filter(None, owners):
+            for owner in (each for each in owners if each is not None):
                 owned.setdefault(owner, {})[buffer] = replace(buffer)
 
     def localized(stmt: Stmt) -> Stmt:

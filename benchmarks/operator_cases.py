@@ -179,7 +179,9 @@ CASES = [
     case("1-D", "Conv", image(1, 512, 3000), w(512, 512, 3), strides=[2]),
     case("3-D", "Conv", image(1, 16, 16, 32, 32), w(32, 16, 3, 3, 3), pads=[1] * 6),
     case("4 x 4, stride 2", "ConvTranspose", image(1, 64, 56, 56), w(64, 32, 4, 4), strides=[2, 2], pads=[1] * 4),
-    case("one query, 8,192 keys", "Attention", Given((1, 8, 1, 64)), *[Given((1, 8, 8192, 64), free=(2,))] * 2),
+    case(
+        "one query, 8,192 keys", "Attention", Given((1, 8, 1, 64), free=()), *[Given((1, 8, 8192, 64), free=(2,))] * 2
+    ),
     case("causal, 1,024", "Attention", *[Given((1, 8, 1024, 64), free=(2,))] * 3, is_causal=1),
     case(
         "100 steps",

@@ -26,10 +26,11 @@ from treadle.platform.linux import default_float_mode
 
 @within_the_stack()
 @default_float_mode()
-def lower(func: PrimFunc) -> PrimFunc:
+def lower(func: PrimFunc, converts_float16: bool = False) -> PrimFunc:
     """The same function with no blocks, every access in bounds or checked, and every buffer given its place.
 
-    Its attribute "workspace" is how many bytes of scratch memory a call needs.
+    Its attribute "workspace" is how many bytes of scratch memory a call needs. For a back end that `converts_float16`,
+    casts between that and float32 stay as they are.
     """
     func = with_edge_cases(func)
     run = Steps(func)
@@ -46,7 +47,7 @@ def lower(func: PrimFunc) -> PrimFunc:
     body = run(block_long_sums, body, analyzer)
     body = run(fuse_sum_updates, body)
     body = run(shorten_expressions, body)
-    body = run(widen_half_precision, body)
+    body = run(widen_half_precision, body, converts_float16)
     body = run(approximate_functions, body)
     return run(_place_workspace, body, func)
 

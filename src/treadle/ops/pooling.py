@@ -9,7 +9,7 @@ from treadle import dtype as dt
 from treadle import te
 from treadle.arith.analyzer import Analyzer, equal, simplify
 from treadle.errors import ScriptError
-from treadle.ir.expr import ZERO, Expr, ceildiv, maximum, minimum, product, select
+from treadle.ir.expr import ZERO, Expr, ceildiv, maximum, minimum, product, select, static
 from treadle.ir.graph import OpKind
 from treadle.ir.indexing import flat_index
 from treadle.ops.accumulation import NUMBERS
@@ -17,6 +17,9 @@ from treadle.ops.axes import stage
 from treadle.ops.operator import operator, require_dtype
 from treadle.ops.windows import SPATIAL_RANKS, Ints, Window, per_axis, relayout, standard_layout
 from treadle.te import Tensor
+
+_LARGE_WINDOW = 32
+"""One that is larger is likely meant to cover any image, and is worth a symbolic extent."""
 
 
 def _pool(
@@ -35,7 +38,10 @@ def _pool(
     if ceil_mode:  # the last window may hang over the padding that was asked for
         reach = (ceildiv(size + low, step) for size, low, step in zip(image, window.before, window.dilations))
         # Taps that even the first window has beyond the image meet nothing but padding.
-        sizes = (simplify(minimum(size, most)) if not most.vars else size for size, most in zip(window.sizes, reach))
+        sizes = (
+            simplify(minimum(size, most)) if not most.vars or (static(size) or 0) > _LARGE_WINDOW else size
+            for size, most in zip(window.sizes, reach)
+        )
         window = replace(window, sizes=tuple(sizes))
         last = window.position([size - 1 for size in output], [size - 1 for size in window.sizes])
         after = (maximum(end + 1 - size - low, 0) for end, size, low in zip(last, image, window.before))

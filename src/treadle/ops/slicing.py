@@ -155,15 +155,20 @@ def concat(tensors: Sequence[Tensor], axis: int = 0, name: str = "T_concat") -> 
 
 def _reflected(i: Expr, size: Expr, widest: Expr) -> Expr:
     last = size - 1
-    if not prove(widest <= last):
-        i = i % (last * 2)
-    return last - maximum(last - maximum(i, -i), maximum(i, -i) - last)
+    once = i if prove(widest <= last) else i % (last * 2)
+    mirrored = last - maximum(last - maximum(once, -once), maximum(once, -once) - last)
+    return mirrored if once is i else _unless_inside(i, size, mirrored)
+
+
+def _unless_inside(i: Expr, size: Expr, outside: Expr) -> Expr:
+    """A choice that lowering can take out of the interior, where a remainder by a symbolic size would be slow."""
+    return select((i >= 0) & (i < size), i, outside) if size.vars else outside
 
 
 _BORDERS = {
     "reflect": _reflected,
     "replicate": lambda i, size, _: minimum(maximum(i, 0), size - 1),
-    "circular": lambda i, size, _: i % size,
+    "circular": lambda i, size, _: _unless_inside(i, size, i % size),
 }
 
 

@@ -12,11 +12,13 @@ from treadle.passes.control_flow import transform_with_regions
 from treadle.passes.fusion.device_fusion import fuse_where
 from treadle.passes.fusion.legalization import fuse_and_legalize
 from treadle.passes.layout.channels_last import choose_layout, keep_channels_first
+from treadle.passes.layout.copies import simplify_copies
 from treadle.passes.layout.reshape_sinking import sink_reshapes
 from treadle.passes.layout.sibling_matmuls import merge_sibling_matmuls
 from treadle.passes.layout.symbolic_rows import flatten_symbolic_rows
 from treadle.passes.quantization.bfloat16 import round_operands
 from treadle.passes.quantization.dot_operands import fit_to_dot_instructions
+from treadle.passes.quantization.float16 import widen_operands
 from treadle.passes.quantization.integer_contractions import use_integer_gemms
 from treadle.passes.recording import run_pass
 from treadle.passes.simplify.batch_norm_folding import fold_batch_norms
@@ -65,6 +67,8 @@ def _graph_passes(target: Target, precision: str, users: UserRules) -> Iterator[
     yield require_reshape_counts
     if has_dots:  # while the weights are still integers
         yield partial(use_integer_gemms, is_claimed=claimed)
+    if target.kind == "cpu":
+        yield partial(widen_operands, is_claimed=claimed)
     yield fold_constants
     yield simplify_graph
     yield eliminate_common_subexpressions
@@ -75,6 +79,7 @@ def _graph_passes(target: Target, precision: str, users: UserRules) -> Iterator[
     yield sink_reshapes
     yield eliminate_common_subexpressions  # an input that two matmuls read is permuted or flattened once
     yield merge_sibling_matmuls
+    yield simplify_copies
     yield multiply_by_reciprocals
     if precision == "bfloat16":
         yield round_operands

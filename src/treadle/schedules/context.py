@@ -52,6 +52,13 @@ def stride(load: Load, var: Var) -> int | None:
     return flat.terms.get(var, 0)
 
 
+def is_far_apart(load: Load, var: Var, elements: int) -> bool:
+    """Whether `var` moves `load` by at least so many, or by whole rows of a symbolic length."""
+    if (step := stride(load, var)) is not None:
+        return abs(step) >= elements
+    return any(index is var for index in load.indices[:-1]) and var not in load.indices[-1].vars
+
+
 def block_loads(block: Block) -> list[Load]:
     """What a block reads of other buffers than its own result."""
     store = sole_store(block)

@@ -53,7 +53,7 @@ def _is_read_in_place(ctx: Context, handle: BlockRV) -> bool:
     """
     block, (reader, *others) = ctx.block(handle), ctx.readers(handle) or [None]
     gemm = gemm_of(reader) if reader and not others and is_free(block) else None
-    if gemm is None or gemm.batch or gemm.b.buffer not in ctx.outputs(handle):
+    if gemm is None or (gemm.batch and gemm.rows > 1) or gemm.b.buffer not in ctx.outputs(handle):
         return False
     source = substitute(block_loads(block)[0], {a.var: i for a, i in zip(block.axes, gemm.b.indices)})
     assert isinstance(source, Load)

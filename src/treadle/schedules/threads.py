@@ -3,9 +3,13 @@
 Each thread takes a run of neighbouring tasks, so on few threads a fine cut visits memory as a coarse one would.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
+
 from treadle.analysis.typical import is_guess
 from treadle.errors import ScheduleError
 from treadle.schedules.context import Context, block_loads, size, volume
+from treadle.schedules.steps.loops import fused
 from treadle.scheduling.handles import BlockRV, LoopRV
 
 _ROUNDS = 3
@@ -36,6 +40,16 @@ def run_on_threads(ctx: Context, loop: LoopRV | None) -> None:
             ctx.sch.parallel(loop)
         except ScheduleError as error:
             ctx.left_serial |= {ctx.block(inner).name: error for inner in ctx.sch.get_child_blocks(loop)}
+
+
+def share_among_threads(ctx: Context, loops: Sequence[LoopRV]) -> None:
+    """Fuses nested loops into one for the threads. If that is past proof, the outer ones stay serial."""
+    for start in range(len(loops) - 1):
+        with suppress(ScheduleError), ctx.sch.atomically():
+            if size(*map(ctx.extent, loops[start:])) > 1:
+                ctx.sch.parallel(fused(ctx.sch, loops[start:]))
+            return
+    run_on_threads(ctx, max(loops, key=lambda loop: size(ctx.extent(loop)), default=None))
 
 
 def even_part(extent: int, most: int) -> int:

@@ -139,6 +139,10 @@ def cast(out: Builder, value: Value, source: str, target: str) -> Value:
     scalar = scalar_type(target)
     if target == "bool":
         return binary(out, "!=", source, value, literal(Const(0, source)))
+    if source == "float16":  # which is held as its bits
+        return out.convert("fpext", out.convert("bitcast", value, "half"), scalar)
+    if target == "float16":
+        return out.convert("bitcast", out.convert("fptrunc", value, "half"), scalar)
     if source in dt.FLOATS and target in dt.FLOATS:
         return out.convert("fpext" if dt.BITS[target] > dt.BITS[source] else "fptrunc", value, scalar)
     if source in dt.FLOATS:

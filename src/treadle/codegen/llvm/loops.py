@@ -2,6 +2,7 @@
 
 from treadle import dtype as dt
 from treadle.analysis.structure import Accumulation, loads_in, store_accumulation
+from treadle.arith.analyzer import Analyzer, simplify
 from treadle.ir.expr import EFFECTS, TRUE, Buffer, Call, Element, Expr, Load, Select, Var, static
 from treadle.ir.stmt import Allocate, For, If, Let, LoopKind, Stmt, Store, While
 from treadle.ir.visit import expressions_in, subexpressions, walk
@@ -74,10 +75,11 @@ def horizontal_reduction(loop: For, count: int) -> tuple[Accumulation, Expr] | N
 
 def interleaved_store(loop: For, count: int) -> Store | None:
     """The body of a short loop that only fills neighbouring elements of a buffer, which it does not read."""
-    store = loop.body[0] if len(loop.body) == 1 and count in (2, 4) else None
+    store = loop.body[0] if len(loop.body) == 1 and count in (2, 4, 8) else None
     if not isinstance(store, Store) or store.buffer.strides or store.buffer.dtype == "bool" or not store.indices:
         return None
     *leading, last = store.indices
-    is_adjacent = last is loop.var and all(index.pure and loop.var not in index.vars for index in leading)
+    is_adjacent = last.pure and Analyzer().linear(last).terms.get(loop.var) == 1
+    is_alone = all(index.pure and loop.var not in index.vars for index in (*leading, simplify(last - loop.var)))
     reads_itself = any(load.buffer is store.buffer for load in loads_in(store.value))
-    return store if is_adjacent and not reads_itself and static(store.buffer.shape[-1]) == count else None
+    return store if is_adjacent and is_alone and not reads_itself else None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from treadle import dtype as dt
 from treadle.codegen.llvm.arithmetic import memory_type
 from treadle.codegen.llvm.builder import YES, Builder, Value, integer, mangled, vector_type
+from treadle.codegen.llvm.transposing import transposed
 from treadle.ir.expr import Buffer
 
 _MOST_SHUFFLED_STRIDE = 4
@@ -92,8 +93,19 @@ def store(out: Builder, place: Place, value: Value, whole: bool = False) -> None
 
 
 def store_interleaved(out: Builder, parts: list[tuple[Place, Value]]) -> None:
-    """In each lane, the places follow one another. If the lanes' runs do too, that is one store."""
+    """In each lane, the places follow one another. If the lanes' runs do too, that is one store.
+
+    Otherwise a square of them is transposed, and each lane's run is a store.
+    """
     first, count = parts[0][0], len(parts)
+    is_square = first.lanes == count > 2 and first.mask is YES and dt.itemsize(first.buffer.dtype) == 4
+    if is_square and first.stride != count:
+        rows = transposed(out, [out.widen(value, count) for _, value in parts])
+        for lane, row in enumerate(rows):
+            start = out.extract(first.pointer, integer(lane)) if first.pointer.lanes > 1 else first.pointer
+            pointer = out.offset(start, first.scalar, integer(lane * first.stride))
+            store(out, first._replace(pointer=pointer, stride=1), row)
+        return
     if first.stride != count or first.pointer.lanes > 1:
         for place, value in parts:
             store(out, place, value)

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 
 
 class LLVMBackend(Backend):
+    def lower(self, func: PrimFunc) -> PrimFunc:
+        from treadle.lowering.pipeline import lower
+
+        return lower(func, converts_float16="f16c" in self.target.features)
+
     def source(self, functions: Mapping[str, PrimFunc], kind: str) -> str:
         from treadle.codegen.llvm.module import emit_llvm
 

@@ -1,4 +1,4 @@
-"""Computing with float16 and bfloat16 in float32, rounding after each operation, with no help from the hardware.
+"""Computing with float16 and bfloat16 in float32, rounding after each operation.
 
 Afterwards a half-precision value is only loaded, stored, selected or reinterpreted.
 """

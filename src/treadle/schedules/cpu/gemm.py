@@ -14,6 +14,7 @@ from treadle.schedules.cpu.blocking import GemmPlan, plan_gemm, plan_unrolling
 from treadle.schedules.cpu.dots import dot_for, fill_words, may_unroll, use_dot
 from treadle.schedules.cpu.elementwise import elementwise
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
+from treadle.schedules.cpu.rows import streams_down_columns
 from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.inlining import is_free
 from treadle.schedules.steps import accumulate_in_registers, flatten_rows, multiply, unroll_tile
@@ -22,7 +23,7 @@ from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.outline import section
 from treadle.schedules.steps.panels import can_pack
 from treadle.schedules.steps.tiling import Nest, Order, Tile, tile_gemm
-from treadle.schedules.threads import is_worth_threads, run_on_threads
+from treadle.schedules.threads import is_worth_threads, share_among_threads
 from treadle.scheduling.handles import BlockRV, LoopRV
 from treadle.scheduling.notes import Size
 
@@ -35,6 +36,8 @@ def is_matmul(ctx: Context, handle: BlockRV) -> bool:
     summed, spatial = ({axis.var for axis in axes} for axes in (gemm.k, (*gemm.batch, gemm.n)))
     if gemm.rows == 1 and any(index.vars & summed and index.vars & spatial for index in gemm.b.indices):
         return False  # a filter of one channel, whose windows overlap
+    if streams_down_columns(ctx, ctx.block(handle)):
+        return False
     along_rows = stride(gemm.b, gemm.k[-1].var) == 1 or gemm.k[-1].var in gemm.b.indices[-1].vars
     return gemm.rows > 1 or not along_rows or ctx.is_constant(gemm.b.buffer)
 
@@ -61,8 +64,8 @@ def matmul(ctx: Context, handle: BlockRV) -> None:
         handle = use_dot(ctx, handle, dot)
 
     with section(sch, "Fetch ahead, and share the tasks among threads."):
-        shared = _fuse_and_prefetch(ctx, handle, nest, task, list(packers) if plan.prefetch else [])
-        run_on_threads(ctx, shared if threaded else None)
+        shared = _prefetch(ctx, handle, nest, task, list(packers) if plan.prefetch else [])
+        share_among_threads(ctx, shared if threaded else [])
 
 
 def multiply_in_place(ctx: Context, handle: BlockRV, tile: Tile, **options: Any) -> LoopRV | None:
@@ -78,8 +81,11 @@ def _task_loops(nest: Nest, plan: GemmPlan) -> list[LoopRV]:
     return nest.block if plan.stages_a else nest.outer
 
 
-def _fuse_and_prefetch(ctx: Context, handle: BlockRV, nest: Nest, task: list[LoopRV], packers: list[BlockRV]) -> LoopRV:
-    """The tasks that share a panel each fetch a part of the next. If some may be empty, each fetches all of it."""
+def _prefetch(ctx: Context, handle: BlockRV, nest: Nest, task: list[LoopRV], packers: list[BlockRV]) -> list[LoopRV]:
+    """The tasks that share a panel each fetch a part of the next. If some may be empty, each fetches all of it.
+
+    Returns the loops over the tasks.
+    """
     pieces = nest.outer[len(nest.panel) :]
     ahead, offset = nest.panel[-1] if pieces else (nest.panel + nest.blocks)[-1], 1
     if packers and ahead in task and any(ctx.extent(loop).vars for loop in nest.outer + nest.sweep):
@@ -88,7 +94,7 @@ def _fuse_and_prefetch(ctx: Context, handle: BlockRV, nest: Nest, task: list[Loo
     for packer in packers[:1]:
         index = ctx.read_index(handle, ctx.outputs(packer)[0])
         ctx.sch.prefetch(handle, index, ahead, at=nest.summed[-1], offset=offset)
-    return fused(ctx.sch, task)
+    return task
 
 
 def _pack_b(ctx: Context, handle: BlockRV, gemm: Gemm, tile: Tile, depth: int) -> dict[BlockRV, Load]:

@@ -24,7 +24,7 @@ def rows_of_loops(ctx: Context, handle: BlockRV) -> None:
     threaded = is_worth_threads(ctx, handle, ctx.target.costs.scalar_work * _steps(block.body))
     if size(block.axes[-1].extent) >= 4 and _is_side_by_side(block):
         task = run_rows_in_lanes(
-            sch, handle, min(2 * lanes, static(block.axes[-1].extent) or 2 * lanes), tasks=threaded
+            sch, handle, min(4 * lanes, static(block.axes[-1].extent) or 4 * lanes), tasks=threaded
         )
     else:
         task = fused(sch, sch.get_loops(handle)) if threaded else None

@@ -16,7 +16,7 @@ from treadle.analysis.accesses import footprint
 from treadle.analysis.dependence import dependences
 from treadle.analysis.sites import Access
 from treadle.analysis.structure import accumulation
-from treadle.analysis.typical import is_guess
+from treadle.analysis.typical import is_guess, typical
 from treadle.arith.analyzer import simplify
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Buffer, Load, static
@@ -170,7 +170,11 @@ def _share_strips(ctx: Context, loop: LoopRV) -> bool:
         return False
     outer, strip = [loop_handle(ctx, each) for each in band[: band.index(free)]], loop_handle(ctx, free)
     if free is band[-1]:
-        width = ctx.choose("strip", _STRIP if cycles.trips(free) >= 2 * _STRIP else _STRIP // 4, (64, 256, 1024))
+        width = ctx.choose(
+            "strip",
+            next(n for n in (4 * _STRIP, _STRIP, _STRIP // 4, 16) if n == 16 or cycles.trips(free) >= 3 * n),
+            (64, 256, 1024),
+        )
         if cycles.trips(free) <= width:
             return False
         strip, _ = split(sch, strip, width, "strip", "column")
@@ -331,7 +335,10 @@ def _goes_down_columns(ctx: Context, cycles: Cycles, loop: For) -> bool:
         innermost = next(each for each in reversed(access.site.path) if isinstance(each, For))
         element = Load(access.buffer, access.indices)
         along, across = (stride(element, each.var) if element.indices else 0 for each in (loop, innermost))
-        is_large = size(*access.buffer.shape) * dt.itemsize(access.buffer.dtype) > ctx.target.l2_bytes // 8
+        is_large = (
+            math.prod(typical(n, LARGE_SIZE) for n in access.buffer.shape) * dt.itemsize(access.buffer.dtype)
+            > ctx.target.l2_bytes // 8
+        )
         if innermost is not loop and cycles.trips(innermost) >= 64 and across != 0 and along != 0 and is_large:
             votes.append(along == 1 and across != 1)
     return bool(votes) and all(votes)

@@ -6,11 +6,20 @@ Every stage of one row runs before the next row starts, so that the row is read 
 import math
 
 from treadle.analysis.structure import accumulation
-from treadle.analysis.typical import is_guess
+from treadle.analysis.typical import is_guess, typical
 from treadle.ir.expr import ONE
 from treadle.ir.stmt import AxisKind, Block
-from treadle.schedules.context import Context, block_loads, is_injective, size, volume
-from treadle.schedules.cpu.cycles import sharing_period
+from treadle.schedules.context import (
+    Context,
+    block_loads,
+    is_far_apart,
+    is_injective,
+    moving_axes,
+    size,
+    stride,
+    volume,
+)
+from treadle.schedules.cpu.cycles import LARGE_SIZE, sharing_period
 from treadle.schedules.cpu.elementwise import elementwise
 from treadle.schedules.steps import gather_rows, reduce_in_lanes
 from treadle.schedules.steps.loops import by_kind
@@ -35,9 +44,22 @@ def row_stages(ctx: Context, last: BlockRV, most: float = math.inf) -> list[Bloc
 def shares_rows(ctx: Context, handle: BlockRV) -> bool:
     """A reduction that is no plain sum of a row, or has one result and many terms, is left to the `nest` rule."""
     block = ctx.block(handle)
-    if block.init and (not accumulation(block) or is_one_long_sum(ctx, block) or _is_packed(block)):
+    if block.init and (
+        not accumulation(block) or is_one_long_sum(ctx, block) or _is_packed(block) or streams_down_columns(ctx, block)
+    ):
         return False
     return any(ctx.block(stage).init for stage in row_stages(ctx, handle))
+
+
+def streams_down_columns(ctx: Context, block: Block) -> bool:
+    """Whether a sum reads each element of a large input once, down long columns. It had better take whole rows."""
+    spatial, summed = moving_axes(block, AxisKind.SPATIAL), moving_axes(block, AxisKind.REDUCE)
+    for load in block_loads(block) if len(spatial) == len(summed) == 1 else ():
+        is_large = typical(spatial[0].extent, LARGE_SIZE) >= 512 and typical(summed[0].extent, LARGE_SIZE) >= 256
+        is_input = load.buffer in ctx.func.buffers and not ctx.is_constant(load.buffer)
+        if is_large and is_input and stride(load, spatial[0].var) == 1 and is_far_apart(load, summed[0].var, 512):
+            return True
+    return False
 
 
 def _is_packed(block: Block) -> bool:

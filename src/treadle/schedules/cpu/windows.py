@@ -8,9 +8,9 @@ from treadle.analysis.structure import accumulation, contraction, loads_in
 from treadle.arith.analyzer import Analyzer
 from treadle.ir.expr import Load, static
 from treadle.ir.stmt import Axis, AxisKind, Block
-from treadle.schedules.context import Context, block_loads, moving_axes, size, stride, volume
+from treadle.schedules.context import Context, block_loads, is_far_apart, moving_axes, size, stride, volume
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
-from treadle.schedules.cpu.rows import is_one_long_sum
+from treadle.schedules.cpu.rows import is_one_long_sum, streams_down_columns
 from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.inlining import inline_rearrangement
 from treadle.schedules.steps import unroll_tile
@@ -33,6 +33,8 @@ def is_window(ctx: Context, handle: BlockRV) -> bool:
     if not (block.init and spatial and loads and accumulation(block)):
         return False
     data = max(loads, key=lambda load: len(load.vars))
+    if streams_down_columns(ctx, block):
+        return False
     if volume(summed) > 4096 and is_one_long_sum(ctx, block, _MOST_SUMS * ctx.lanes(handle)):
         return False
     is_long = summed and stride(data, summed[-1].var) == 1 and size(summed[-1].extent) >= ctx.lanes(handle)
@@ -107,7 +109,7 @@ def _tile(ctx: Context, handle: BlockRV, across: Axis, along: Axis | None) -> tu
 def _transposes(stage: Block) -> bool:
     """Whether a stage's neighbouring elements come from far apart, so that reading them again for each tap is slow."""
     last = moving_axes(stage, AxisKind.SPATIAL)[-1:]
-    return any(abs(stride(load, axis.var) or 0) > 4 for load in block_loads(stage) for axis in last)
+    return any(is_far_apart(load, axis.var, 5) for load in block_loads(stage) for axis in last)
 
 
 def _inline_padding(ctx: Context, handle: BlockRV) -> Load | None:

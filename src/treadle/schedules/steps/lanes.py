@@ -8,7 +8,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, Load, product, static
 from treadle.ir.stmt import Axis, Block
 from treadle.ir.visit import expressions_in, subexpressions
-from treadle.schedules.context import block_loads, size, stride
+from treadle.schedules.context import block_loads, is_far_apart, size, stride
 from treadle.schedules.steps.loops import by_kind, fused
 from treadle.schedules.steps.outline import public_step, statement_of
 from treadle.schedules.steps.panels import LINE_ELEMENTS, WAYS
@@ -54,15 +54,17 @@ def run_in_lanes(
 
 @public_step
 def transpose_in_tiles(sch: BaseSchedule, block: BlockLike, *, outer: int = 0, tasks: bool = False) -> LoopRV | None:
-    """Has a block that transposes read a few cache lines to their ends before others. `tasks` is `run_in_lanes`'s."""
+    """Has a block that transposes read squares of 8 by 8, which are turned in registers. `tasks` is `run_in_lanes`'s."""
     loops = moving_loops(sch, block, outer)
     if (along := transposed_loop(sch, block, loops)) is None:
         raise ScheduleError(f'cannot transpose_in_tiles: "{statement_of(sch, block).name}" reads its inputs in order')
     others = [loop for loop in loops[:-1] if loop is not along]
-    line, within = sch.split(along, [None, LINE_ELEMENTS])
-    group, lane = sch.split(loops[-1], [None, WAYS])
-    sch.reorder(*others, line, group, within, lane)
+    line, within = sch.split(along, [None, 2 * LINE_ELEMENTS])
+    square, lane = sch.split(within, [None, WAYS])
+    group, row = sch.split(loops[-1], [None, WAYS])
+    sch.reorder(*others, line, group, square, lane, row)
     task = fused(sch, [*others, line]) if tasks else None
+    sch.unroll(row)
     sch.vectorize(lane)
     return task
 
@@ -136,7 +138,7 @@ def transposed_loop(sch: BaseSchedule, block: BlockLike, loops: list[LoopRV]) ->
     if not loops or loops[-1] not in axes or size(sch.get(loops[-1]).extent) <= WAYS:
         return None
     for load in block_loads(found):
-        if abs(stride(load, axes[loops[-1]].var) or 0) >= LINE_ELEMENTS:
+        if is_far_apart(load, axes[loops[-1]].var, LINE_ELEMENTS):
             for loop, axis in axes.items():
                 if stride(load, axis.var) == 1 and size(axis.extent) >= WAYS:
                     return loop

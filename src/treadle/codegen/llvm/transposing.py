@@ -1,6 +1,6 @@
 """Transposing a square of 32-bit elements in registers."""
 
-from treadle.codegen.llvm.builder import Builder, Value
+from treadle.codegen.llvm.builder import Builder, Value, mangled
 
 _GROUP = 4
 """x86 shuffles cheaply only within each 128 bits."""
@@ -15,7 +15,7 @@ def transposed(out: Builder, rows: list[Value]) -> list[Value]:
         both, runs = out.join([a, b]), range(0, span // 2, width)
         halves = ([start + half + run for start in range(0, lanes, span) for run in runs] for half in (0, span // 2))
         return [
-            out.shuffle(both, [at + side + n for at in half for side in (0, lanes) for n in range(width)])
+            _fenced(out, out.shuffle(both, [at + side + n for at in half for side in (0, lanes) for n in range(width)]))
             for half in halves
         ]
 
@@ -27,3 +27,11 @@ def transposed(out: Builder, rows: list[Value]) -> list[Value]:
         return groups[0]
     low, high = zip(*(zipped(x, y, _GROUP, lanes) for x, y in zip(*groups)))
     return [*low, *high]
+
+
+def _fenced(out: Builder, value: Value) -> Value:
+    """Otherwise LLVM merges the three rounds, and finds no good instructions for the result."""
+    floats = value if value.scalar == "float" else out.convert("bitcast", value, "float")
+    text = out.call_text(f"llvm.arithmetic.fence.{mangled(floats)}", floats.type, floats)
+    fenced = out.pure(text, "float", floats.lanes, floats)
+    return fenced if value.scalar == "float" else out.convert("bitcast", fenced, value.scalar)

@@ -37,6 +37,7 @@ from treadle.scheduling.tree import path_to
 
 _STRIP = 256
 """How many neighbouring columns go down an array together: enough for the hardware to fetch ahead."""
+_STREAMS = 4
 _LEAST_REUSE = 6
 _WORTHWHILE = 0.85
 
@@ -74,6 +75,8 @@ def _open_sum(ctx: Context, handle: BlockRV, in_registers: bool) -> bool:
 
 def _schedule(ctx: Context, loop: LoopRV, may_thread: bool) -> None:
     """`may_thread` is false inside a loop that has the threads."""
+    if ctx.sch.get(loop).kind is LoopKind.UNROLLED:
+        return
     if may_thread and (others := schedule_buried_gemm(ctx, loop)) is not None:
         for other in others:
             _schedule(ctx, other, may_thread)
@@ -170,11 +173,10 @@ def _share_strips(ctx: Context, loop: LoopRV) -> bool:
         return False
     outer, strip = [loop_handle(ctx, each) for each in band[: band.index(free)]], loop_handle(ctx, free)
     if free is band[-1]:
-        width = ctx.choose(
-            "strip",
-            next(n for n in (4 * _STRIP, _STRIP, _STRIP // 4, 16) if n == 16 or cycles.trips(free) >= 3 * n),
-            (64, 256, 1024),
+        usual = next(
+            (n for n in (4 * _STRIP, 2 * _STRIP, _STRIP, _STRIP // 4) if cycles.trips(free) >= 2 * n), _STRIP // 16
         )
+        width = ctx.choose("strip", usual, (64, 256, 1024))
         if cycles.trips(free) <= width:
             return False
         strip, _ = split(sch, strip, width, "strip", "column")
@@ -225,7 +227,7 @@ def _best(ctx: Context, cycles: Cycles, loop: For) -> _Way:
     inner, trips, lanes = list(outermost_loops(loop.body)), cycles.trips(loop), cycles.lanes(loop)
     saved = sum(cycles.scalar(each) - _best(ctx, cycles, each).cycles for each in inner)
     outside = _Way(max(cycles.scalar(loop) - trips * saved, trips))
-    if trips < 4 or not (loop.start.pure and loop.extent.pure):
+    if trips < 4 or loop.kind is LoopKind.UNROLLED or not (loop.start.pure and loop.extent.pure):
         return outside
     is_sum = not _is_independent(ctx, loop)
     if is_sum and not (trips >= 2 * lanes and _copied_elements(ctx, loop) == 1):
@@ -257,6 +259,8 @@ def _worth_packing(ctx: Context, cycles: Cycles, loop: For) -> list[Access]:
 
 
 def _vectorize(ctx: Context, loop: LoopRV, may_thread: bool) -> None:
+    if _attempt(ctx, _interleave_rows, loop, may_thread):
+        return
     found = ctx.sch.get(loop)
     best = _best(ctx, Cycles(ctx.func, ctx.target), found)
     if best.loop is not found or not _attempt(ctx, _run_in_lanes, loop, best):
@@ -296,6 +300,25 @@ def _pack(ctx: Context, loop: LoopRV, read: Access, width: int) -> bool:
 
 
 # Order
+
+
+def _interleave_rows(ctx: Context, loop: LoopRV, may_thread: bool) -> bool:
+    """Takes a few rows of a sum down columns at once. That saves stores, and keeps more reads of memory in flight."""
+    found, cycles = ctx.sch.get(loop), Cycles(ctx.func, ctx.target)
+    _, *inner = perfect_nest(found)
+    if len(inner) != 1 or any(outermost_loops(inner[0].body)) or min(map(cycles.trips, (found, *inner))) < 64:
+        return False
+    moves = any(
+        found.var in x.vars for each in footprint(ctx.func).inside(found) if each.is_write for x in each.indices
+    )
+    if may_thread or moves or _best(ctx, cycles, inner[0]).is_sum:
+        return False
+    column = loop_handle(ctx, inner[0])
+    _, row = split(ctx.sch, loop, _STREAMS, "rows", "row")
+    ctx.sch.reorder(column, row)
+    ctx.sch.unroll(row)
+    best = _best(ctx, Cycles(ctx.func, ctx.target), ctx.sch.get(column))
+    return best.loop is not None and not best.is_sum and bool(_run_in_lanes(ctx, column, best))
 
 
 def _take_whole_elements(ctx: Context, block: Block, top: LoopRV) -> bool:

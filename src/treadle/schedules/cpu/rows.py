@@ -37,18 +37,20 @@ def row_stages(ctx: Context, last: BlockRV, most: float = math.inf) -> list[Bloc
             break
         readers, group = ctx.readers(handle), [ctx.block(stage) for stage in stages]
         if handle is not last and readers and all(reader in group for reader in readers):
-            stages.insert(0, handle)
+            stages[:0] = [] if _needs_other_loops(ctx, ctx.block(handle)) else [handle]
     return stages
 
 
 def shares_rows(ctx: Context, handle: BlockRV) -> bool:
     """A reduction that is no plain sum of a row, or has one result and many terms, is left to the `nest` rule."""
     block = ctx.block(handle)
-    if block.init and (
-        not accumulation(block) or is_one_long_sum(ctx, block) or _is_packed(block) or streams_down_columns(ctx, block)
-    ):
+    if block.init and (not accumulation(block) or is_one_long_sum(ctx, block) or _needs_other_loops(ctx, block)):
         return False
     return any(ctx.block(stage).init for stage in row_stages(ctx, handle))
+
+
+def _needs_other_loops(ctx: Context, block: Block) -> bool:
+    return bool(block.init) and (_is_packed(block) or streams_down_columns(ctx, block))
 
 
 def streams_down_columns(ctx: Context, block: Block) -> bool:

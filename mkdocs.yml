@@ -56,6 +56,7 @@ nav:
       - pytorch.md
       - accuracy.md
       - precision.md
+  - Your own kernels: kernels.md
   - Schedule by hand:
       - Tutorial: tutorial.md
       - script.md

@@ -68,10 +68,8 @@ def main() -> None:
             if not options.words or any(word in case.title for word in options.words):
                 found, seconds = zip(*(race(own, peer, 2 * number + is_symbolic, options) for is_symbolic in (0, 1)))
                 ratios += found
-                print(
-                    f"| {case.title} | {peer.milliseconds:.2f} | {found[0]:.2f} | {found[1]:.2f} | {max(seconds):.1f} |",
-                    flush=True,
-                )
+                cells = " | ".join(f"{figure:.2f}" for figure in (peer.milliseconds, *found))
+                print(f"| {case.title} | {cells} | {max(seconds):.1f} |", flush=True)
     above = (sum(ratio > limit for ratio in ratios) for limit in (1.5, 3))
     print(
         f"\nOf {len(ratios)}: geometric mean {statistics.geometric_mean(ratios):.2f};",

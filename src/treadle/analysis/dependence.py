@@ -212,8 +212,19 @@ def _through(func: PrimFunc, found: Footprint, accesses: list[Access], depth: in
                 continue
             if write.buffer not in func.buffers and private_depth(found, write.buffer) >= depth + count:
                 return
-            if write is other or not disjoint(write, other, depth):
+            if write is other or not (_miss(write, other, depth, apart) or disjoint(write, other, depth)):
                 yield Dependence(write, other, apart)
+
+
+def _miss(write: Access, other: Access, depth: int, apart: Sequence[int | None]) -> bool:
+    """Whether two accesses differ on some axis at the only distances at which the other axes let them meet."""
+    known = {var: var + d for (var, _, _), d in zip(write.site.loops[depth:], apart) if d is not None}
+    unknown = {*write.site.running(depth), *other.site.running(depth)} - known.keys()
+    linear = write.site.analyzer.linear
+    pairs = [(a, b) for a, b in zip(write.indices, other.indices) if a.exact and b.exact]
+    return any(
+        (linear(substitute(b, known)) - linear(a)).value for a, b in pairs if unknown.isdisjoint(a.vars | b.vars)
+    )
 
 
 def _repeats(access: Access, other: Access) -> bool:

@@ -117,6 +117,16 @@ class Context:
             self.pending[:], self.choices, self.taken_by = pending, choices, taken_by
             raise
 
+    def attempt(self, way: Callable[..., object], *args: object) -> bool:
+        """Calls `way(ctx, *args)`. Nothing stays of it if it is refused, or returns false."""
+        try:
+            with self.atomically():
+                if not way(self, *args):
+                    raise ScheduleError("it does not apply")
+        except ScheduleError:
+            return False
+        return True
+
     def choose(self, name: str, default: Option, others: Iterable[Option]) -> Option:
         """A decision that only speed depends on, which the user or a search may overrule.
 

@@ -19,8 +19,8 @@ from treadle.schedules.context import (
     stride,
     volume,
 )
-from treadle.schedules.cpu.cycles import LARGE_SIZE, sharing_period
 from treadle.schedules.cpu.elementwise import elementwise
+from treadle.schedules.cpu.nests.cycles import LARGE_SIZE, sharing_period
 from treadle.schedules.steps import gather_rows, reduce_in_lanes
 from treadle.schedules.steps.loops import by_kind
 from treadle.schedules.threads import is_worth_threads, run_on_threads

@@ -7,9 +7,9 @@ from treadle.schedules.cpu.amx import fits_amx, strips
 from treadle.schedules.cpu.attention import attention, is_attention
 from treadle.schedules.cpu.elementwise import elementwise, is_elementwise
 from treadle.schedules.cpu.gemm import is_matmul, matmul
-from treadle.schedules.cpu.loop_handles import block_handle, outermost_loops
 from treadle.schedules.cpu.loops import has_rows_of_loops, rows_of_loops
-from treadle.schedules.cpu.nests import is_nest, nest
+from treadle.schedules.cpu.nests.loop_handles import block_handle, outermost_loops
+from treadle.schedules.cpu.nests.rule import is_nest, nest
 from treadle.schedules.cpu.rows import rows, shares_rows
 from treadle.schedules.cpu.stencils import is_stencil, stencil
 from treadle.schedules.cpu.windows import is_window, window

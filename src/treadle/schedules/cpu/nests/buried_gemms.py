@@ -7,7 +7,7 @@ from treadle.ir.stmt import AxisKind, Block, For
 from treadle.ir.visit import blocks_in
 from treadle.schedules.context import Context, block_loads, size, volume
 from treadle.schedules.cpu.blocking import choose_tile, most_rows, plan_unrolling
-from treadle.schedules.cpu.loop_handles import block_handle
+from treadle.schedules.cpu.nests.loop_handles import block_handle
 from treadle.schedules.steps import multiply
 from treadle.schedules.steps.gemm import require_gemm
 from treadle.schedules.steps.panels import can_pack

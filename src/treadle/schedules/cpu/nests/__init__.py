@@ -1,0 +1,1 @@
+"""The general rule, for any nest of loops."""

@@ -54,7 +54,7 @@ def run_in_lanes(
 
 @public_step
 def transpose_in_tiles(sch: BaseSchedule, block: BlockLike, *, outer: int = 0, tasks: bool = False) -> LoopRV | None:
-    """Has a block that transposes read squares of 8 by 8, and turn them in registers. `tasks` is as in `run_in_lanes`."""
+    """Has a block that transposes read squares of 8 by 8, turned in registers. `tasks` is as in `run_in_lanes`."""
     loops = moving_loops(sch, block, outer)
     if (along := transposed_loop(sch, block, loops)) is None:
         raise ScheduleError(f'cannot transpose_in_tiles: "{statement_of(sch, block).name}" reads its inputs in order')

@@ -157,6 +157,22 @@ def test_approximations_are_as_close_as_they_claim(name, target):
 
 
 @pytest.mark.parametrize("target", ["host", "sse2"])
+@pytest.mark.parametrize("name", ["exp", "tanh"])
+def test_float64_functions_are_as_close_as_they_claim(name, target):
+    rng = np.random.default_rng(0)
+    special = [0.0, -0.0, math.inf, -math.inf, math.nan, 709.78, 709.79, -745.1, -745.2, -746.5, 5e-324, 1e308, 19, 21]
+    bits = rng.integers(0, 2**64, 20_000, "uint64").view("float64")
+    x = np.concatenate([special, bits, *(rng.uniform(-r, r, 50_000) for r in (1, 25, 750))])
+    func, _, args = elementwise(lambda a: [call(name, a)], [x], LoopKind.VECTORIZED)
+    result = run(td.build(func, TARGETS[target]), args)[1]
+    with np.errstate(all="ignore"):
+        truth = getattr(np, name)(x.astype(np.longdouble)).astype("float64")
+    np.testing.assert_allclose(result, truth, rtol=7e-16, atol=2.0**-1074)
+    assert np.array_equal(np.signbit(result[truth == 0]), np.signbit(truth[truth == 0]))
+    assert name != "tanh" or np.nanmax(np.abs(result)) == 1
+
+
+@pytest.mark.parametrize("target", ["host", "sse2"])
 def test_the_approximate_power_is_exact_where_it_can_be_and_has_the_special_values_of_c(target):
     rng = np.random.default_rng(0)
     special = np.float32([0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 1e-45, 3e38, math.inf, -math.inf, math.nan])

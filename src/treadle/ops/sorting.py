@@ -41,6 +41,10 @@ class Heap:
             is_less, is_same = is_less | (te.isnan(high) & ~te.isnan(low)), is_same | (te.isnan(high) & te.isnan(low))
         return is_less | (is_same & (a[1] < b[1]))
 
+    def may_precede(self, later: _Entry, earlier: _Entry) -> Expr:
+        """One comparison, which rules out most elements of a long row."""
+        return ~(later[0] <= earlier[0] if self._descending else later[0] >= earlier[0])
+
     def sink(self, entry: _Entry, start: Expr, size: Expr) -> None:
         """Puts `entry` in place of the one in slot `start`, and lets it down to where it belongs."""
         code = self._code
@@ -95,8 +99,9 @@ def topk(
     heap.arrange(k)
     if k is not length and k is not ZERO:
         with code.range("later", te.if_then_else(k > 0, length - k, 0)) as later:
-            with code.when(heap.precedes(entry(k + later), heap[ZERO])):
-                heap.sink(entry(k + later), ZERO, k)
+            new = code.let("new", entry(k + later)[0]), k + later
+            with code.when(heap.may_precede(new, heap[ZERO])), code.when(heap.precedes(new, heap[ZERO])):
+                heap.sink(new, ZERO, k)
     with code.range("taken", k) as taken:
         last = k - 1 - taken
         for what, result in results.items():

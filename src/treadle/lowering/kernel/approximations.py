@@ -1,6 +1,7 @@
-"""The common functions of float32 as plain arithmetic, which vectorises where a call to the C library would not.
+"""The common functions as plain arithmetic, which vectorises where a call to the C library would not.
 
-The coefficients are minimax fits or Taylor's. With rounding, the relative error stays under 5e-7 for normal results.
+The coefficients are minimax fits or Taylor's. With rounding, the relative error of normal results stays under 5e-7 in
+float32, and 1e-15 in float64.
 """
 
 import math
@@ -16,7 +17,9 @@ _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.001381456) 
 _LOG2_E, _LN2_HIGH, _LN2_LOW = 1.4426950408889634, 0.693359375, -2.1219444005469057e-4
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the lowest bits
 _WIDE_ROUNDER = 1.5 * 2**52
-_EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 10))  # on [-1/2, 1/2]
+_WIDE_LN2_HIGH, _WIDE_LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # the first has 32 bits
+_WIDE_EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 14))  # on [-ln 2 / 2, ln 2 / 2]
+_EXPM1 = _WIDE_EXPM1[:9]  # on [-1/2, 1/2]
 _ATANH = tuple(1 / n for n in range(1, 14, 2))
 _SINE = tuple((-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(7))  # of half turns
 _ROOT_HALF_BITS = 0x3F3504F3
@@ -47,8 +50,8 @@ def approximate_functions(body: Body) -> Body:
 
 
 def _expand(expr: Expr) -> Expr:
-    if isinstance(expr, Call) and expr.dtype == "float32" and expr.op in _FORMULAS:
-        return _FORMULAS[expr.op](*expr.operands)
+    if isinstance(expr, Call) and (formula := _FORMULAS.get(expr.dtype, {}).get(expr.op)):
+        return formula(*expr.operands)
     return expr
 
 
@@ -70,6 +73,32 @@ def _exp(x: Expr) -> Expr:
     rest = fmuladd(n, -_LN2_LOW, fmuladd(n, -_LN2_HIGH, x))
     scaled = _polynomial(rest, _EXP) * reinterpret(half << 23, "float32")
     return select(vanishes, 0, scaled * reinterpret((exponents - half) << 23, "float32"))
+
+
+def _wide_parts(x: Expr) -> tuple[Expr, Expr]:
+    """exp(r) - 1 and n, where x = n ln 2 + r is a float64."""
+    shifted = fmuladd(x, _LOG2_E, _WIDE_ROUNDER)
+    n = shifted - _WIDE_ROUNDER
+    rest = fmuladd(n, -_WIDE_LN2_LOW, fmuladd(n, -_WIDE_LN2_HIGH, x))
+    return fmuladd(rest * rest, _polynomial(rest, _WIDE_EXPM1[1:]), rest), n
+
+
+def _wide_power_of_two(n: Expr) -> Expr:
+    return reinterpret(reinterpret(n + (_WIDE_ROUNDER + 1023), "int64") << 52, "float64")
+
+
+def _wide_exp(x: Expr) -> Expr:
+    vanishes = x < -746
+    excess, n = _wide_parts(select(vanishes, 0, minimum(x, 710)))
+    half = call("floor", n * 0.5)
+    return select(vanishes, 0, (excess + 1) * _wide_power_of_two(half) * _wide_power_of_two(n - half))
+
+
+def _wide_tanh(x: Expr) -> Expr:
+    excess, n = _wide_parts(minimum(abs(x) * 2, 40))
+    scale = _wide_power_of_two(n)
+    grown = fmuladd(scale, excess, scale - 1)
+    return call("copysign", grown / (grown + 2), x)
 
 
 def _saturating(limit: float, numerator: Sequence[float], denominator: Sequence[float], x: Expr) -> Expr:
@@ -136,7 +165,7 @@ def _sine(shift: float, x: Expr) -> Expr:
     return select(abs(x) < math.inf, result if shift else select(abs(x) < 2.0**-12, x, result), math.nan)
 
 
-_FORMULAS: dict[str, Callable[..., Expr]] = {
+_SINGLE: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "expm1": _expm1,
     # Models round quotients of logarithms down, to choose a bucket or a level, and then the last bit counts.
@@ -146,4 +175,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "sin": partial(_sine, 0),
     "cos": partial(_sine, 0.5),
     **{name: partial(_saturating, *fit) for name, fit in _SATURATING.items()},
+}
+_FORMULAS: dict[str, dict[str, Callable[..., Expr]]] = {
+    "float32": _SINGLE,
+    "float64": {"exp": _wide_exp, "tanh": _wide_tanh},
 }

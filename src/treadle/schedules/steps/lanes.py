@@ -3,6 +3,7 @@
 import math
 
 from treadle.analysis.structure import sole_store
+from treadle.arith.analyzer import Analyzer
 from treadle.arith.division import by_constant
 from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, Load, product, static
@@ -134,15 +135,19 @@ def stretch_of(sch: BaseSchedule, block: BlockLike, loops: list[LoopRV]) -> int 
 def transposed_loop(sch: BaseSchedule, block: BlockLike, loops: list[LoopRV]) -> LoopRV | None:
     """The outer loop in which an operand is contiguous, if the innermost takes it to a new cache line every time."""
     found = statement_of(sch, block)
-    axes = {loop: axis for loop in loops for axis in found.axes if axis.value is loop.var}
+    axes = {loop: axis for loop in loops for axis in found.axes if _steps_by_one(axis, loop)}
     if not loops or loops[-1] not in axes or size(sch.get(loops[-1]).extent) <= WAYS:
         return None
     for load in block_loads(found):
         if is_far_apart(load, axes[loops[-1]].var, LINE_ELEMENTS):
             for loop, axis in axes.items():
-                if stride(load, axis.var) == 1 and size(axis.extent) >= WAYS:
+                if stride(load, axis.var) == 1 and size(sch.get(loop).extent) >= WAYS:
                     return loop
     return None
+
+
+def _steps_by_one(axis: Axis, loop: LoopRV) -> bool:
+    return Analyzer().linear(axis.value).terms.get(loop.var) == 1
 
 
 def _period(block: Block, loop: LoopRV) -> int | None:

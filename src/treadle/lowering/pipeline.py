@@ -16,6 +16,7 @@ from treadle.lowering.kernel.invariant_gathers import hoist_gathers
 from treadle.lowering.kernel.let_binding import shorten_expressions
 from treadle.lowering.kernel.long_sums import block_long_sums
 from treadle.lowering.kernel.promotion import promote_accumulators
+from treadle.lowering.kernel.recurrences import carry_recurrences
 from treadle.lowering.kernel.sum_updates import fuse_sum_updates
 from treadle.lowering.kernel.versioning import version_loops
 from treadle.lowering.kernel.views import bind_views
@@ -46,6 +47,7 @@ def lower(func: PrimFunc, converts_float16: bool = False) -> PrimFunc:
     body = run(promote_accumulators, body)
     body = run(block_long_sums, body, analyzer)
     body = run(fuse_sum_updates, body)
+    body = run(carry_recurrences, body)
     body = run(shorten_expressions, body)
     body = run(widen_half_precision, body, converts_float16)
     body = run(approximate_functions, body)

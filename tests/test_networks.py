@@ -19,7 +19,7 @@ TARGETS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 48))])
 def test_a_random_network_matches_onnx_runtime(seed):
     model, feeds = random_network(seed)
     (want,) = expected(model, feeds)

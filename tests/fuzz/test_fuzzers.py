@@ -18,6 +18,7 @@ SEEDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEEDS)
 def test_only_a_right_answer_or_a_refusal_comes_out(name):
     (seeds, wanted), outcomes = SEEDS[name], Counter()

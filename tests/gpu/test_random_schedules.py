@@ -61,6 +61,7 @@ def random_schedule(func, rng):
     return sch
 
 
+@pytest.mark.slow
 def test_random_schedules():
     accepted = 0
     for seed in range(SEEDS):

@@ -29,7 +29,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("symbolic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_the_answer_is_onnx_runtimes(name, symbolic):
     source, feeds = CASES[name]

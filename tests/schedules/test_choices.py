@@ -32,6 +32,7 @@ def compiled(rule):
     return model, next(kernel for kernel in model.kernels if kernel.rule == rule), check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", MODELS)
 def test_every_option_works(rule):
     model, kernel, check = compiled(rule)

@@ -4,6 +4,7 @@ import os
 import random
 from contextlib import suppress
 
+import pytest
 from support.gpu_runs import agrees
 from support.gpu_schedules import load_together
 

@@ -113,21 +113,27 @@ class _Versioner:
 
 def _most_rows_test(loop: For, analyzer: Analyzer) -> Expr | None:
     """If `loop` is only around a guarded, unrolled one: that as many of its copies pass the guard as can."""
-    inner, around = loop, set()
+    inner: For | If = loop
+    around: set[Var] = set()
     while True:
         match [stmt for stmt in inner.body if not is_hint(stmt)]:
-            case [If() as guard] if inner.kind is LoopKind.UNROLLED and is_tile(inner):
-                break
+            case [If() as nested] if isinstance(inner, For) and inner.kind is LoopKind.UNROLLED and is_tile(inner):
+                if (test := _most_copies_test(inner, nested, around, analyzer)) is not None:
+                    return test
             case [For() as nested]:
-                around.add(inner.var)
-                inner = nested
+                pass
             case _:
                 return None
+        around |= {inner.var} if isinstance(inner, For) else set()
+        inner = nested
+
+
+def _most_copies_test(unrolled: For, guard: If, around: set[Var], analyzer: Analyzer) -> Expr | None:
     for condition in conjuncts(guard.condition):
-        limit = iterations_passing(analyzer, condition, inner)
+        limit = iterations_passing(analyzer, condition, unrolled)
         if limit is not None and limit.vars.isdisjoint(around):
             _, most = analyzer.bounds(analyzer.linear(limit))
-            if 1 < most < (static(inner.extent) or 0):
+            if 1 < most < (static(unrolled.extent) or 0):
                 test = at_least_zero(analyzer.linear(limit) - int(most))
                 if not analyzer.prove(test) and _settles(analyzer, test):
                     return test

@@ -19,5 +19,5 @@ def pack_operand(ctx: Context, handle: BlockRV, load: Load, width: int, **option
 
 def fill_operand(ctx: Context, packer: BlockRV, load: Load, is_in_task: bool = False, depth: int = 1) -> None:
     lanes = None if ctx.is_constant(load.buffer) else ctx.lanes(packer)
-    parallel = not is_in_task and is_copy_worth_threads(ctx, packer)
+    parallel = not is_in_task and is_copy_worth_threads(ctx, packer, is_open_ended=True)
     fill_panels(ctx.sch, packer, depth=depth, lanes=lanes, parallel=parallel)

@@ -1,14 +1,15 @@
 """What kind of computation a block or a statement is, judged by its body and never by its name."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
 from treadle import dtype as dt
-from treadle.arith.analyzer import Analyzer
-from treadle.ir.expr import Binary, Call, Const, Expr, Load, Select, Var, select
-from treadle.ir.stmt import Axis, AxisKind, Block, Evaluate, For, If, Let, Stmt, Store
+from treadle.arith.analyzer import Analyzer, simplify
+from treadle.ir.expr import EFFECTS, Binary, Call, Const, Expr, Load, Select, Var, select
+from treadle.ir.stmt import Axis, AxisKind, Block, Body, Evaluate, For, If, Let, Stmt, Store
 from treadle.ir.visit import expressions_in, subexpressions, substitute, substitution
 
 COMMUTATIVE = ("+", "*", "min", "max", "and", "or", "&", "|", "^")
@@ -29,6 +30,16 @@ def identity_of(op: str, dtype: str) -> Const:
 
 def loads_in(*exprs: Expr) -> list[Load]:
     return [expr for expr in subexpressions(*exprs) if isinstance(expr, Load)]
+
+
+def load_at(load: Load, values: Mapping[Var, Expr]) -> Load:
+    """The element that it reads where these variables have these values."""
+    return Load(load.buffer, tuple(simplify(substitute(index, values)) for index in load.indices))
+
+
+def has_effects(body: Body) -> bool:
+    """Whether it calls anything that may do more than give a value."""
+    return any(isinstance(x, Call) and x.op in EFFECTS for x in expressions_in(body))
 
 
 def sole_store(block: Block) -> Store | None:

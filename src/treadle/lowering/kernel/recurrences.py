@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from treadle.analysis.sites import Access, Site
-from treadle.analysis.structure import loads_in
-from treadle.arith.analyzer import Analyzer
-from treadle.ir.expr import EFFECTS, Buffer, Call, Const, Expr, Load, Var, select
+from treadle.analysis.structure import has_effects, load_at, loads_in
+from treadle.arith.analyzer import Analyzer, simplify
+from treadle.ir.expr import Buffer, Const, Expr, Load, Var, select
 from treadle.ir.stmt import Allocate, Assert, Body, For, If, Let, LoopKind, Stmt, Store
 from treadle.ir.visit import (
     bottom_up,
@@ -14,7 +14,6 @@ from treadle.ir.visit import (
     map_expressions,
     map_statements,
     same,
-    substitute,
     walk,
 )
 
@@ -45,7 +44,7 @@ def _is_plain(loop: For) -> bool:
         loop.kind is LoopKind.SERIAL
         and loop.start.exact
         and all(isinstance(stmt, Store | If | Let | Assert | Allocate) for stmt in walk(loop.body))
-        and not any(isinstance(x, Call) and x.op in EFFECTS for x in expressions_in(loop.body))
+        and not has_effects(loop.body)
     )
 
 
@@ -61,7 +60,7 @@ def _sole_element(loop: For, buffer: Buffer) -> Load | None:
         return None
     if any(isinstance(stmt, Allocate) and stmt.buffer is buffer for stmt in stmts):
         return None
-    return element if any(_differences(element, _at(element, loop.var, loop.var - 1))) else None
+    return element if any(_differences(element, load_at(element, {loop.var: loop.var - 1}))) else None
 
 
 def _always_writes(body: Body, buffer: Buffer) -> bool:
@@ -80,7 +79,7 @@ def _ages(loop: For, element: Load) -> dict[Expr, int]:
         for read in reads
         if all(index.exact for index in read.indices)
         for age in range(1, _FARTHEST + 1)
-        if all(difference == 0 for difference in _differences(read, _at(element, loop.var, loop.var - age)))
+        if all(difference == 0 for difference in _differences(read, load_at(element, {loop.var: loop.var - age})))
     }
 
 
@@ -89,7 +88,8 @@ def _carry(loop: For, element: Load, ages: dict[Expr, int]) -> tuple[Body, For]:
     name, dtype, count = element.buffer.name, element.dtype, max(ages.values())
     held = [Buffer(f"{name}_held", (), dtype, "local") for _ in range(count)]
     values = [Var(f"{name}_before", dtype) for _ in range(count)]
-    start = [Store(each, (), _if_there(_at(element, loop.var, loop.start - age))) for age, each in enumerate(held, 1)]
+    firsts = (load_at(element, {loop.var: loop.start - age}) for age in range(1, count + 1))
+    start = [Store(each, (), _if_there(first)) for each, first in zip(held, firsts)]
     taken = [Let(value, each[()]) for value, each in zip(values, held)]
     aged = [Store(older, (), value) for older, value in zip(held[1:], values)]
 
@@ -102,10 +102,6 @@ def _carry(loop: For, element: Load, ages: dict[Expr, int]) -> tuple[Body, For]:
     return (*map(Allocate, held), *start), replace(loop, body=(*taken, *aged, *map_statements(body, through_register)))
 
 
-def _at(element: Load, var: Var, value: Expr) -> Load:
-    return Load(element.buffer, tuple(Analyzer().simplify(substitute(x, {var: value})) for x in element.indices))
-
-
 def _differences(a: Load, b: Load) -> list[int | None]:
     linear = Analyzer().linear
     return [(linear(x) - linear(y)).value for x, y in zip(a.indices, b.indices)]
@@ -113,5 +109,5 @@ def _differences(a: Load, b: Load) -> list[int | None]:
 
 def _if_there(element: Load) -> Expr:
     """The loop may not run, or may guard its first reads."""
-    is_there = Analyzer().simplify(Access(element.buffer, element.indices, False, Site(), 0).in_bounds)
+    is_there = simplify(Access(element.buffer, element.indices, False, Site(), 0).in_bounds)
     return select(is_there, element, Const(0, element.dtype))

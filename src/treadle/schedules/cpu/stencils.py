@@ -45,7 +45,8 @@ def stencil(ctx: Context, handle: BlockRV) -> None:
     threaded = is_worth_threads(ctx, handle, ctx.target.costs.memory_work * len(stages), is_open_ended=True)
     with section(sch, "Slide down each strip, with each stage a few rows ahead of its readers."):
         strips, rows = _cut_into_strips(ctx, handle, len(stages))
-        placed = _place_stages(ctx, handle, stages, strips, rows)
+        spare = size(*map(ctx.extent, sch.get_loops(handle))) / volume(ctx.block(handle).axes)
+        placed = [stage for stage in reversed(stages) if ctx.attempt(_place_stage, stage, strips, rows, spare)][::-1]
         for stage in placed if rows else []:
             sch.store_at(stage, 0, strips[-1])
         for stage in placed if rows else []:
@@ -99,24 +100,17 @@ def _cut_into_strips(ctx: Context, handle: BlockRV, stages: int) -> tuple[list[L
     return [*outer, columns], rows
 
 
-def _place_stages(
-    ctx: Context, last: BlockRV, stages: list[BlockRV], strips: list[LoopRV], rows: list[LoopRV]
-) -> list[BlockRV]:
-    """Moves in those whose readers are in, and that the strips would not repeat too much."""
-    sch, placed = ctx.sch, list[BlockRV]()
-    spare = size(*map(ctx.extent, sch.get_loops(last))) / volume(ctx.block(last).axes)
-    for stage in reversed(stages):
-        axes = ctx.block(stage).axes
-        with suppress(ScheduleError), ctx.atomically():
-            if any(map(ctx.handle, ctx.readers(stage))):
-                continue
-            sch.compute_at(stage, strips[-1])
-            extents = list(map(ctx.extent, sch.get_loops(stage)))
-            is_repeated = size(*extents) > _MOST_REPEATED * spare * volume(axes) and all(static(a.extent) for a in axes)
-            if is_repeated or any(extent.vars for extent in extents[len(strips) :][-2:]):
-                raise ScheduleError("the strips overlap too much")
-            for row in rows:
-                sch.compute_at(stage, row)
-            ctx.take(stage)
-            placed.insert(0, stage)
-    return placed
+def _place_stage(ctx: Context, stage: BlockRV, strips: list[LoopRV], rows: list[LoopRV], spare: float) -> bool:
+    """Moves it in if its readers are in, and the strips, which cover `spare` times the result, repeat little of it."""
+    if any(map(ctx.handle, ctx.readers(stage))):
+        return False
+    axes = ctx.block(stage).axes
+    ctx.sch.compute_at(stage, strips[-1])
+    extents = list(map(ctx.extent, ctx.sch.get_loops(stage)))
+    is_repeated = size(*extents) > _MOST_REPEATED * spare * volume(axes) and all(static(a.extent) for a in axes)
+    if is_repeated or any(extent.vars for extent in extents[len(strips) :][-2:]):
+        return False
+    for row in rows:
+        ctx.sch.compute_at(stage, row)
+    ctx.take(stage)
+    return True

@@ -67,9 +67,8 @@ def _cycles(gpu: GPUCosts, tile: Tile, shape: Flattening, shared_bytes: int) -> 
     arithmetic = tile.rows * tile.columns * tile.step / gpu.multiply_adds
     reads = threads * (tile.height + tile.width) * tile.step / gpu.shared_floats
     work = max(arithmetic, reads) + min(arithmetic, reads) / 4 + copied / 16
-    alone = (
-        max(work * max(128 / threads, 1), gpu.load_cycles) + gpu.barrier_cycles
-    )  # it takes four warps to use four schedulers
+    # It takes four warps to use four schedulers.
+    alone = max(work * max(128 / threads, 1), gpu.load_cycles) + gpu.barrier_cycles
     resident = max(
         min(gpu.multiprocessor_registers // (threads * (tile.height * tile.width + 56)), (96 << 10) // shared_bytes), 1
     )

@@ -1,16 +1,13 @@
 """Packing an operand in panels, which is the order in which a microkernel reads it."""
 
 import math
-from collections.abc import Mapping
 
 from treadle import dtype as dt
 from treadle.analysis.regions import outside_accesses
-from treadle.analysis.structure import sole_store
-from treadle.arith.analyzer import simplify
+from treadle.analysis.structure import load_at, sole_store
 from treadle.errors import ScheduleError
 from treadle.ir.expr import ZERO, Expr, Load, Var, static
 from treadle.ir.stmt import AxisKind, Block
-from treadle.ir.visit import substitute
 from treadle.schedules.context import block_loads, moving_axes, size, stride
 from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.outline import public_step, statement_of
@@ -126,13 +123,9 @@ def _operand(block: Block, index: int, axis: int) -> tuple[Load, Var]:
         raise ScheduleError(f'cannot pack input {index!r} across axis {axis!r}: "{block.name}" has {has}') from None
     for load in reversed(block_loads(block)):
         origin = dict.fromkeys(load.vars - {each.var for each in block.axes}, ZERO)  # that of a block around it
-        if load.buffer is buffer and can_pack(_at(load, origin), column):
+        if load.buffer is buffer and can_pack(load_at(load, origin), column):
             return load, column
     raise ScheduleError(f"cannot pack {buffer.name}: {column.name} is not the whole index of one of its dimensions")
-
-
-def _at(load: Load, values: Mapping[Var, Expr]) -> Load:
-    return Load(load.buffer, tuple(simplify(substitute(index, values)) for index in load.indices))
 
 
 def _axis_in(block: Block, index: Expr) -> int:

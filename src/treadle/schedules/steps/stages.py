@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from treadle.analysis.accesses import footprint
 from treadle.analysis.structure import sole_store
 from treadle.errors import ScheduleError
-from treadle.ir.expr import ONE
+from treadle.ir.expr import ONE, Buffer
 from treadle.ir.stmt import Block
 from treadle.schedules.context import block_loads, is_injective
 from treadle.schedules.steps.loops import fused
@@ -30,7 +30,7 @@ def take_epilogue(sch: BaseSchedule, block: BlockLike) -> BlockRV:
 def ready_for(sch: BaseSchedule, block: BlockRV, reader: BlockRV) -> bool:
     """Whether `reader` can be the block's epilogue. If so, the block now runs after the reader's other producers."""
     consumer, store = statement_of(sch, reader), sole_store(statement_of(sch, block))
-    if store is None or not is_injective(consumer) or not _reads_each_once(consumer, statement_of(sch, block)):
+    if store is None or not is_injective(consumer) or not _reads_each_once(consumer, store.buffer):
         return False
     found = footprint(sch.mod[block.function])
     last = max((w for load in block_loads(consumer) for w in found.writes(load.buffer)), key=lambda w: w.position)
@@ -67,10 +67,9 @@ def compute_all_at(sch: BaseSchedule, stages: Sequence[BlockLike], loop: LoopRV)
         sch.compute_at(stage, loop, preserve_unit_loops=True)
 
 
-def _reads_each_once(consumer: Block, producer: Block) -> bool:
-    """Whether the consumer's axes are the producer's in some order, with the last one last."""
-    store = sole_store(producer)
-    loads = [load for load in block_loads(consumer) if store and load.buffer is store.buffer]
+def _reads_each_once(consumer: Block, buffer: Buffer) -> bool:
+    """Whether the consumer's axes are the buffer's in some order, with the last one last."""
+    loads = [load for load in block_loads(consumer) if load.buffer is buffer]
     if len(loads) != 1:
         return False
     read = [(index, extent) for index, extent in zip(loads[0].indices, loads[0].buffer.shape) if extent is not ONE]

@@ -116,7 +116,7 @@ class Strip:
         def store(i: int, j: int) -> Stmt:
             return _move(x86.TILE_STORE, 2 * i + j, c, (*first_row(i), j * TILE_ROWS), c.element_strides[-2])
 
-        # Each load comes just before its first use, since a register is not free until its last matmul is done.
+        # Each load comes just before its first use, since a register is not free until its last product is done.
         summing = [left(0), right(0), multiply(0, 0), right(1), multiply(0, 1), left(1), multiply(1, 0), multiply(1, 1)]
         if self.prefetch:
             summing.append(_prefetch(b, [*square, *step], squares, steps))

@@ -8,9 +8,9 @@ from treadle.analysis.accesses import Footprint, footprint, written_buffers
 from treadle.analysis.coverage import private_depth
 from treadle.analysis.dependence import disjoint, distances
 from treadle.analysis.sites import Access
-from treadle.analysis.structure import loads_in
+from treadle.analysis.structure import has_effects, loads_in
 from treadle.arith.analyzer import simplify
-from treadle.ir.expr import EFFECTS, Address, Buffer, Call, DataVar, Expr, Var, maximum
+from treadle.ir.expr import Address, Buffer, DataVar, Expr, Var, maximum
 from treadle.ir.stmt import Allocate, Assert, Block, Body, For, Let, LoopKind, PrimFunc, Stmt
 from treadle.ir.visit import bodies, expressions_in, map_bodies, redirect_accesses, substitute_body, walk
 from treadle.scheduling.handles import LoopRV
@@ -70,8 +70,7 @@ def distribute(state: ScheduleState, loop: LoopRV) -> list[LoopRV]:
 def _require_plain(loop: For) -> None:
     if loop.kind is LoopKind.THREAD or not (loop.start.pure and loop.extent.pure):
         raise Refusal(f"loop {loop.var.name} is bound to threads, or its range is read from memory", loop)
-    has_effects = any(isinstance(x, Call) and x.op in EFFECTS for x in expressions_in(loop.body))
-    if has_effects or any(isinstance(stmt, Assert) for stmt in walk(loop.body)):
+    if has_effects(loop.body) or any(isinstance(stmt, Assert) for stmt in walk(loop.body)):
         raise Refusal(f"loop {loop.var.name} makes calls or assertions, whose order shows", loop)
     written = written_buffers(loop.body)
     for let in (stmt for stmt in loop.body if isinstance(stmt, Let)):

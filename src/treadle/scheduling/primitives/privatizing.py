@@ -76,10 +76,13 @@ def with_private_copies(func: PrimFunc, loop: For) -> tuple[PrimFunc, list[Block
     if static(loop.extent) is None or loop.start is not ZERO or loop.kind is not LoopKind.SERIAL:
         advice = "Split it, with a number for the factor of the loop that is to have the copies."
         raise Refusal(f"loop {loop.var.name} must be serial, and count from 0 to a constant", loop, advice)
-    if not _are_sums(func, loop) and (block := selecting_block(func, loop)):
-        return with_private_selections(func, loop, block)
-    found = footprint(func)
-    scope, totals = loop, _totals_of(func, loop)
+    try:
+        totals = _totals_of(func, loop)
+    except Refusal:
+        if block := selecting_block(func, loop):
+            return with_private_selections(func, loop, block)
+        raise
+    found, scope = footprint(func), loop
     if not totals:
         raise Refusal(f"the iterations of loop {loop.var.name} are independent already", loop)
     for outer in reversed(path_to(func, loop)[:-1]):
@@ -107,15 +110,11 @@ def with_private_copies(func: PrimFunc, loop: For) -> tuple[PrimFunc, list[Block
 
 def copied_elements(func: PrimFunc, loop: For) -> list[Expr] | None:
     """How many each of the loop's copies would have, for each buffer. None if it can have no copies."""
-    if not _are_sums(func, loop):
+    try:
+        totals = _totals_of(func, loop)
+    except Refusal:
         return [ONE] if selecting_block(func, loop) else None
-    totals = _totals_of(func, loop)
     return [product(n for at, n in enumerate(each.buffer.shape) if at not in each.fixed) for each in totals]
-
-
-def _are_sums(func: PrimFunc, loop: For) -> bool:
-    found = footprint(func)
-    return all(_total(found, loop, buffer) for buffer in {each.write.buffer for each in dependences(func, [loop])})
 
 
 def _totals_of(func: PrimFunc, loop: For) -> list[_Total]:

@@ -9,11 +9,12 @@ from functools import cached_property
 from treadle import dtype as dt
 from treadle.analysis.accesses import footprint
 from treadle.analysis.sites import Access
+from treadle.analysis.structure import has_effects
 from treadle.analysis.typical import value_at
 from treadle.arith.division import by_constant
-from treadle.ir.expr import EFFECTS, ZERO, Binary, Buffer, Call, Const, Expr, Load, Var
+from treadle.ir.expr import ZERO, Binary, Buffer, Call, Const, Expr, Load, Var
 from treadle.ir.stmt import Allocate, Block, For, If, LoopKind, PrimFunc, Stmt, Store, While
-from treadle.ir.visit import bodies, expressions_in, own_expressions, subexpressions, substitute, walk
+from treadle.ir.visit import bodies, own_expressions, subexpressions, substitute, walk
 from treadle.schedules.context import stride
 from treadle.target import Target
 
@@ -84,7 +85,7 @@ class Cycles:
                     return False
             elif isinstance(stmt, Allocate) and (value_at(math.prod(stmt.buffer.shape, start=Const(1)), 999) or 0) > 64:
                 return False
-        return not any(isinstance(x, Call) and x.op in EFFECTS for x in expressions_in(loop.body))
+        return not has_effects(loop.body)
 
     def _of(self, stmt: Stmt, lane: For | None, lanes: int, packed: Collection[Buffer]) -> float:
         values = [] if isinstance(stmt, Block) else own_expressions(stmt)

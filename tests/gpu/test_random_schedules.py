@@ -4,7 +4,6 @@ import os
 import random
 from contextlib import suppress
 
-import pytest
 from support.gpu_runs import agrees
 from support.gpu_schedules import load_together
 
@@ -62,7 +61,6 @@ def random_schedule(func, rng):
     return sch
 
 
-@pytest.mark.slow
 def test_random_schedules():
     accepted = 0
     for seed in range(SEEDS):

@@ -18,6 +18,8 @@ LOOPS = {
     "branching": "for i in range(1, n):\n    if B[i] > 2:\n        A[i] = 0\n    else:\n        A[i] = A[i - 1] + 1",
 }
 LOOKALIKES = {
+    "begun in a branch": "for i in range(n):\n    if i > 0:\n        A[i] = A[i - 1] + B[i]\n"
+    "    else:\n        A[i] = 9",
     "not always written": "for i in range(1, n):\n    if B[i] > 2:\n        A[i] = A[i - 1] + 1",
     "written elsewhere too": "for i in range(1, n):\n    A[i] = A[i - 1] + 1\n    A[B[i] % n] = 5",
     "written twice in a row": "for i in range(2, n):\n    A[i // 2] = A[i // 2 - 1] + B[i]",

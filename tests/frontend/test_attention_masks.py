@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from support.attention import attended
 from support.gpu_runs import running
 from support.onnx_models import single, written
 
@@ -15,21 +16,6 @@ POISONS = (np.nan, np.inf, -np.inf, 3e38)
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def attended(query, key, value, visible, bias=0.0):
-    """Each tensor is [batch, head, position, feature]. A query that sees nothing gives zeros."""
-    shape, group = (*query.shape[:3], key.shape[2]), query.shape[1] // key.shape[1]
-    visible, bias = np.broadcast_to(visible, shape), np.broadcast_to(bias, shape)
-    result = np.zeros((*shape[:3], value.shape[3]))
-    for row in np.ndindex(*shape[:3]):
-        if (seen := visible[row]).any():
-            keys, values = (x[row[0], row[1] // group, seen].astype("float64") for x in (key, value))
-            with np.errstate(invalid="ignore"):
-                scores = keys @ query[row] / query.shape[3] ** 0.5 + bias[row][seen]
-                weights = np.exp(scores - scores.max())
-                result[row] = (weights[:, None] / weights.sum() * values).sum(0)
-    return result
 
 
 def poisoned(value):
@@ -125,3 +111,17 @@ def test_in_script():
     key[0, 0, -1] = np.nan
     found = td.compile(causal)(*(x.swapaxes(1, 2) for x in (query, key, value)))
     assert_close(found.swapaxes(1, 2), attended(query, key, value, np.tri(5, 7, 2, dtype=bool)))
+
+
+def test_causal_attention_builds_no_mask_and_reads_shared_keys_in_place():
+    """The memory of one mask would be 64 MB, and of the scores 1 GB."""
+    shapes = "float[1,4,8192,8] q, float[1,2,8192,8] k, float[1,2,8192,8] v"
+    model = td.compile(written(f"({shapes}) => (float[?,?,?,?] y) {{ y = Attention<is_causal=1>(q, k, v) }}", opset=23))
+    (kernel,) = (kernel for kernel in model.kernels if kernel.rule == "attention")
+    assert {"online_softmax", "skip_masked"} <= {step.name for step in kernel.trace}
+    for each in model.kernels:
+        assert all(np.prod([int(size) for size in buffer.shape]) <= 4 * 8192 * 8 for buffer in each.func.buffers)
+    query, key, value = normal(1, 4, 8192, 8), normal(1, 2, 8192, 8, seed=1), normal(1, 2, 8192, 8, seed=2)
+    rows = np.r_[0:8192:331, 8191]
+    wanted = attended(query[:, :, rows], key, value, np.arange(8192) <= rows[:, None])
+    assert_close(model(query, key, value)[:, :, rows], wanted)

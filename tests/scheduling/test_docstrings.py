@@ -34,4 +34,7 @@ def test_the_example(name, tmp_path):
     assert td.structural_equal(sch.mod["main"], after), sch.mod["main"].script()
     assert not td.structural_equal(before, after)
     for got, wanted in zip(interpreted(after), interpreted(before)):
-        np.testing.assert_array_equal(got, wanted)
+        if name == "online_softmax":  # the one step whose example cannot have exact sums
+            np.testing.assert_allclose(got, wanted, rtol=1e-6)
+        else:
+            np.testing.assert_array_equal(got, wanted)

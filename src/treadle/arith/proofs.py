@@ -110,8 +110,18 @@ class _Search:
                 extreme = self._ranges[part][side]
             elif others and (quotient := by_constant(part, "//")) and quotient[0] in self._ranges:
                 extreme = divide(self._analyzer, "//", self._ranges[quotient[0]][side], constant(quotient[1]))
+            elif others and side and (count := self._fused_count(part)) is not None:
+                extreme = count - 1
             elif others and math.isfinite(bound := self._analyzer.atom_bounds(part)[side]):
                 extreme = constant(int(bound))
             else:
                 continue
             yield [rest.plus(extreme * term(monomial(others)) if others else extreme, coefficient)]
+
+    def _fused_count(self, digit: Expr) -> Linear | None:
+        """c, for `a // b` where the range of `a` ends at the product `c * b`, as that of a fused loop does."""
+        if not (isinstance(digit, Binary) and digit.op == "//" and digit.exact and digit.a in self._ranges):
+            return None
+        end, step = self._ranges[digit.a][1] + 1, self._linear(digit.b)
+        count = divide(self._analyzer, "//", end, step) if self._is_positive(digit.b) else None
+        return count if count is not None and count * step == end else None

@@ -6,8 +6,8 @@ from treadle.analysis.structure import contraction, sole_store
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Const, Load, Select
 from treadle.ir.stmt import Block
-from treadle.ir.visit import subexpressions, substitute
-from treadle.schedules.context import Context, block_loads, is_injective, stride, volume
+from treadle.ir.visit import subexpressions
+from treadle.schedules.context import Context, block_loads, is_injective, read_at, stride, volume
 from treadle.schedules.steps.gemm import gemm_of
 from treadle.scheduling.handles import BlockRV
 
@@ -46,6 +46,14 @@ def is_free(block: Block) -> bool:
     return store is not None and isinstance(store.value, Load) and all(index.pure for index in store.value.indices)
 
 
+def source_of(stage: Block, load: Load) -> Load | None:
+    """If a stage only renumbers elements, the one that a read of its result stands for."""
+    if not is_free(stage):
+        return None
+    (source,) = block_loads(stage)
+    return Load(source.buffer, read_at(stage, source, load.indices))
+
+
 def _is_read_in_place(ctx: Context, handle: BlockRV) -> bool:
     """Whether a stage only transposes weights that are not constant.
 
@@ -55,8 +63,8 @@ def _is_read_in_place(ctx: Context, handle: BlockRV) -> bool:
     gemm = gemm_of(reader) if reader and not others and is_free(block) else None
     if gemm is None or (gemm.batch and gemm.rows > 1) or gemm.b.buffer not in ctx.outputs(handle):
         return False
-    source = substitute(block_loads(block)[0], {a.var: i for a, i in zip(block.axes, gemm.b.indices)})
-    assert isinstance(source, Load)
+    source = source_of(block, gemm.b)
+    assert source is not None
     return stride(source, gemm.k[-1].var) == 1 and not ctx.is_constant(source.buffer)
 
 

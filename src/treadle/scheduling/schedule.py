@@ -41,7 +41,10 @@ from treadle.scheduling.primitives import (
     reduction,
     reindexing,
     rolling,
+    rounding,
     sampling,
+    skipping,
+    softmax,
     storage,
     tensorizing,
     threads,
@@ -112,6 +115,7 @@ class BaseSchedule:
     tile = _step(loops.tile)
     skew = _step(loops.skew)
     add_unit_loop = _step(loops.add_unit_loop)
+    round_up = _step(rounding.round_up)
     distribute = _step(distributing.distribute)
     merge = _step(merging.merge)
     loop_partition = _step(partitioning.loop_partition)
@@ -148,6 +152,8 @@ class BaseSchedule:
     decompose_reduction = _step(reduction.decompose_reduction)
     rfactor = _step(reduction.rfactor)
     privatize = _step(privatizing.privatize)
+    online_softmax = _step(softmax.online_softmax)
+    skip_masked = _step(skipping.skip_masked)
     decompose_padding = _step(padding.decompose_padding)
     pad_einsum = _step(einsum_padding.pad_einsum)
     infer_blocks = _step(inferring.infer_blocks)

@@ -8,7 +8,7 @@ from typing import Any
 from treadle import dtype as dt
 from treadle.errors import ScriptError
 from treadle.ir.expr import ONE, product, static
-from treadle.ops.masking import Mask
+from treadle.ops.masking import Band, Mask
 from treadle.ops.operator import OPERATORS
 from treadle.script.graph_scope import Application
 
@@ -177,12 +177,8 @@ def _attention(query: Any, key: Any, value: Any, bias: Any = None, scale: Any = 
     queries, values = (apply_operator("permute_dims", x, (0, 2, 1, 3)) for x in (query, value))
     scores = apply_operator("matmul", queries, apply_operator("permute_dims", key, (0, 2, 3, 1)), wide)
     scores *= int(features) ** -0.5 if scale is None else float(scale)
-    visible = None
-    if causal_mask:
-        first = 0 if causal_mask == "TopLeft" else columns - rows
-        newest = apply_operator("arange", first, first + rows, 1, "int64")
-        visible = apply_operator("arange", 0, columns, 1, "int64") <= apply_operator("expand_dims", newest, 1)
-    mask = Mask(apply_operator, wide, visible, None if bias is None else bias.astype(wide))
+    band = Band(rows, columns, highest=0 if causal_mask == "TopLeft" else columns - rows) if causal_mask else None
+    mask = Mask(apply_operator, wide, bias=None if bias is None else bias.astype(wide), band=band)
     weights = _rounded(apply_operator("nn.softmax", mask.on_scores(scores)), dtype)
     mixed = mask.on_values(lambda kept: apply_operator("matmul", weights, _rounded(kept, dtype), wide), values)
     return apply_operator("permute_dims", _rounded(mixed, dtype), (0, 2, 1, 3))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from treadle import dtype as dt
-from treadle.arith.analyzer import equal
 from treadle.frontend.builder.emitter import Emitter
 from treadle.frontend.builder.folding import scalar, tensor_of
 from treadle.frontend.builder.movement import flat
@@ -12,7 +11,6 @@ from treadle.ir.expr import ONE, Expr, product
 from treadle.ir.graph import Constant, Value
 from treadle.ops.axes import with_item
 from treadle.ops.einsum import contract, parse_equation
-from treadle.ops.masking import Mask
 from treadle.ops.slicing import BEYOND_ANY_SIZE
 
 _LONGEST_PRODUCT = 4
@@ -60,19 +58,6 @@ def require_extremes(graph: Emitter, x: Value, axes: Sequence[int]) -> None:
 def top_k(graph: Emitter, x: Value, k: Expr, axis: int, largest: bool) -> tuple[Value, ...]:
     graph.require((k >= 0) & (k <= x.shape[axis]), "there is no top {0} of {1} elements", k, x.shape[axis])
     return graph.emit_all("topk", x, k=k, axis=axis, largest=largest, dtype=dt.INDEX)
-
-
-def attention_mask(graph: Emitter, scores: Value, masks: Sequence[Value], group: Expr = ONE) -> Mask:
-    """A key is visible where all the boolean `masks` hold. The others are added to its score."""
-    shaped = [graph.conform(graph.respell(x, (ONE, ONE)[len(x.shape) :] + x.shape), scores.shape) for x in masks]
-    conditions = [x for x in shaped if x.dtype == "bool"]
-    biases = [graph.cast(x, scores.dtype) for x in shaped if x.dtype != "bool"]
-    visible = reduce(partial(graph.emit, "logical_and"), conditions) if conditions else None
-    bias = reduce(partial(graph.emit, "add"), biases) if biases else None
-    column = None
-    if visible and all(size is ONE for size in visible.shape[-2 if equal(group, 1) else -3 : -1]):
-        column = graph.respell(visible, (*visible.shape[:-2], visible.shape[-1], ONE))
-    return Mask(graph.emit, scores.dtype, visible, bias, group, column)
 
 
 def true_places(graph: Emitter, x: Value) -> Value:

@@ -1,17 +1,17 @@
 """Converters of attention, as two matrix products around a softmax, and of the positions that it is given."""
 
-from functools import partial
-
 from treadle import dtype as dt
 from treadle.arith.analyzer import prove
 from treadle.errors import ModelError
-from treadle.frontend.builder.composites import attention_mask
+from treadle.frontend.builder.attention import HeadGroups, attention_mask
 from treadle.frontend.builder.folding import scalar
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import ONE, ZERO, Expr, as_index
 from treadle.ir.graph import Value
 from treadle.ops.axes import with_new_item
+from treadle.ops.masking import Band
+from treadle.ops.slicing import BEYOND_ANY_SIZE
 
 _SWAP_HEADS_AND_POSITIONS = (0, 2, 1, 3)
 
@@ -47,25 +47,26 @@ def _given_masks(node: Node, keys: Expr) -> list[Value]:
     return [padded, node.emit("less", node.emit("arange", keys), node.graph.scalar(covered))]
 
 
-def _visible_keys(node: Node, shape: tuple[Expr, ...]) -> list[Value]:
+def _visible_keys(node: Node, shape: tuple[Expr, ...]) -> tuple[list[Value], Band | None]:
     """The conditions on a key's position, by itself and relative to the query's."""
     emit, (batch, _, queries, keys), past, lengths = node.emit, shape, node.optional(4), node.optional(6)
-    left, right = node.attribute("left_window_size", -1), node.attribute("right_window_size", -1)
+    left, right = (min(node.attribute(f"{side}_window_size", -1), BEYOND_ANY_SIZE) for side in ("left", "right"))
     if min(left, right) < -1 or (past is not None and lengths is not None):
         raise ModelError("a window size is less than -1, or it has both past keys and nonpad_kv_seqlen")
     right = 0 if node.attribute("is_causal") else right
     first = ZERO if past is None else past.shape[2]
-    key, query = emit("arange", keys), node.graph.respell(emit("arange", first, first + queries), (queries, ONE))
-    conditions = []
-    if lengths is not None:
-        lengths = node.graph.reshape(lengths, (batch, ONE, ONE, ONE))
-        conditions.append(emit("less", key, lengths))
-        query = emit("add", query, emit("subtract", lengths, node.graph.scalar(queries)))
+    if lengths is None:
+        lowest = None if left < 0 else first - left
+        highest = None if right < 0 or prove(keys <= first + right + 1) else first + right  # a lone new query sees all
+        return [], None if lowest is None and highest is None else Band(queries, keys, lowest, highest)
+    lengths, key = node.graph.reshape(lengths, (batch, ONE, ONE, ONE)), emit("arange", keys)
+    query = emit("add", node.graph.respell(emit("arange", -queries, ZERO), (queries, ONE)), lengths)
+    conditions = [emit("less", key, lengths)]
     if left >= 0:
         conditions.append(emit("less_equal", emit("subtract", query, key), scalar(left, dt.INDEX)))
-    if right >= 0 and (lengths is not None or not prove(keys <= first + right + 1)):  # a lone new query sees all keys
+    if right >= 0:
         conditions.append(emit("less_equal", emit("subtract", key, query), scalar(right, dt.INDEX)))
-    return conditions
+    return conditions, None
 
 
 def _scale(node: Node, features: Expr, dtype: str) -> Value:
@@ -93,21 +94,18 @@ def _attention(node: Node) -> tuple[Value, ...]:
     key = graph.shaped(key, (batch, groups, key.shape[2], features))
     value = graph.shaped(value, (*key.shape[:3], value.shape[3]))
     graph.require(heads % groups == 0, "{0} heads of queries cannot share {1} heads of keys", heads, groups)
-
-    def times(x: Value, shared: Value) -> Value:
-        """The heads that share their keys and values are the rows of one matrix."""
-        rows = graph.respell(x, (batch, groups, heads // groups * queries, x.shape[3]))
-        return graph.respell(emit("matmul", rows, shared, out_dtype=wide), (batch, heads, queries, shared.shape[3]))
-
-    scores = emit("multiply", times(query, emit("permute_dims", key, (0, 1, 3, 2))), _scale(node, features, wide))
+    shared, shape = HeadGroups(graph, groups, heads, queries), (batch, heads, queries, key.shape[2])
+    scores = emit("matmul", shared.as_rows(query), emit("permute_dims", key, (0, 1, 3, 2)), out_dtype=wide)
+    scores = emit("multiply", scores, _scale(node, features, wide))
     capped, cap = scores, scalar(node.attribute("softcap"), wide)
     if node.attribute("softcap") > 0:
         capped = emit("multiply", emit("tanh", emit("divide", scores, cap)), cap)
-    masks = [*_given_masks(node, key.shape[2]), *_visible_keys(node, scores.shape)]
-    mask = attention_mask(graph, scores, masks, heads // groups)
-    biased = mask.on_scores(capped)
+    conditions, band = _visible_keys(node, shape)
+    mask = attention_mask(graph, shape, wide, [*_given_masks(node, key.shape[2]), *conditions], band, shared.size)
+    biased = mask.on_scores(capped, shared.as_rows)
     weights = _softmax(node, biased)
-    result = mask.on_values(partial(times, weights), value)
+    result = mask.on_values(lambda kept: shared.as_heads(emit("matmul", weights, kept, out_dtype=wide)), value)
+    scores, capped, biased, weights = map(shared.as_heads, (scores, capped, biased, weights))
     if node.optional(3) or node.optional(6) or node.attribute("left_window_size", -1) >= 0:
         result, weights = mask.zero_hidden_rows(result), mask.zero_hidden_rows(weights)
     result = graph.cast(result, dtype)

@@ -6,22 +6,23 @@ from typing import Any
 
 from treadle.arith.analyzer import equal
 from treadle.errors import UnsupportedError
-from treadle.frontend.builder.composites import attention_mask, einsum, matrix_product
+from treadle.frontend.builder.attention import HeadGroups, attention_mask
+from treadle.frontend.builder.composites import einsum, matrix_product
 from treadle.frontend.builder.movement import stretched, transposed, with_channels
-from treadle.frontend.torch.creation import filled
 from treadle.frontend.torch.masks import mask_of_scores, mask_of_weights, with_selection
 from treadle.frontend.torch.node import Node, converts, is_number
 from treadle.frontend.torch.scalars import Scalar
 from treadle.ir.expr import ONE, product
 from treadle.ir.graph import Value
 from treadle.ops.axes import positions
+from treadle.ops.masking import Band
 from treadle.ops.windows import per_axis
 
 
 @converts("mm bmm matmul mv dot")
 def _matmul(node: Node, a: Value, b: Value) -> Value:
     if node.name == "bmm" and (source := mask_of_weights(node.source.all_input_nodes[0])):
-        masks = attention_mask(node.graph, a, with_selection(node, source, node.scope.values[source]))
+        masks = attention_mask(node.graph, a.shape, a.dtype, with_selection(node, source, node.scope.values[source]))
         return masks.on_values(partial(matrix_product, node.graph, a), b)
     return matrix_product(node.graph, a, b)
 
@@ -31,7 +32,8 @@ def _add_product(node: Node, bias: Value, a: Value, b: Value, beta: Scalar, alph
     """With a `beta` of 0, not even a NaN in the bias counts."""
     result = matrix_product(node.graph, a, b, node.wide)
     if source := mask_of_scores(node.source):
-        return attention_mask(node.graph, result, with_selection(node, source, bias)).on_scores(result)
+        masks = attention_mask(node.graph, result.shape, result.dtype, with_selection(node, source, bias))
+        return masks.on_scores(result)
     result = node.scaled(node.emit("sum", result, axis=[0]) if node.name == "addbmm" else result, alpha)
     return result if is_number(beta, 0) else node.emit("add", result, node.scaled(node.operand(bias), beta))
 
@@ -60,6 +62,13 @@ def _for_each_head(node: Node, x: Value, query: Value) -> Value:
     return node.graph.reshape(copies, [*batch, heads, length, width])
 
 
+def _shares_heads(query: Value, key: Value, value: Value) -> bool:
+    """Whether keys and values have the same number of heads, and the queries more."""
+    if min(len(x.shape) for x in (query, key, value)) < 3 or query.shape[-3] is ONE:
+        return False
+    return equal(key.shape[-3], value.shape[-3]) and not equal(key.shape[-3], query.shape[-3])
+
+
 @converts("scaled_dot_product_attention")
 def attention(
     node: Node,
@@ -75,17 +84,23 @@ def attention(
     if not is_number(dropout, 0):
         raise UnsupportedError("dropout is for training; call eval() on the module")
     graph, wide = node.graph, node.wide
-    key, value = (_for_each_head(node, x, query) if enable_gqa else x for x in (key, value))
+    shared = HeadGroups(graph, ONE, ONE, query.shape[-2])
+    if enable_gqa and _shares_heads(query, key, value):
+        heads, groups = query.shape[-3], key.shape[-3]
+        graph.require(heads % groups == 0, "{0} heads of queries cannot share {1} heads of keys", heads, groups)
+        shared = HeadGroups(graph, groups, heads, query.shape[-2])
+    elif enable_gqa:
+        key, value = (_for_each_head(node, x, query) for x in (key, value))
     factor = node.emit("rsqrt", node.tensor(query.shape[-1], "float64")) if scale is None else scale
-    scores = node.scaled(matrix_product(graph, query, transposed(node.graph, key), wide), factor)
-    batch = graph.common_shape(scores.shape[:-2], value.shape[:-2])
+    scores = node.scaled(matrix_product(graph, shared.as_rows(query), transposed(graph, key), wide), factor)
+    batch, keys = graph.common_shape(scores.shape[:-2], value.shape[:-2]), scores.shape[-1]
     scores = graph.conform(scores, [*batch, *scores.shape[-2:]])
-    value = graph.conform(value, [*batch, scores.shape[-1], value.shape[-1]])
-    earlier = [node.emit("tril", filled(node, scores.shape[-2:], True, "bool"))] if is_causal else []
+    value = graph.conform(value, [*batch, keys, value.shape[-1]])
     given = with_selection(node, node.source.kwargs.get("attn_mask") or node.source.args[3], mask) if mask else []
-    masks = attention_mask(graph, scores, [*given, *earlier])
-    weights = node.emit("nn.softmax", masks.on_scores(scores), axis=-1)
-    result = masks.on_values(partial(matrix_product, graph, weights), value)
+    band = Band(shared.queries, keys, highest=0) if is_causal else None
+    masks = attention_mask(graph, shared.as_heads(scores).shape, wide, given, band, shared.size)
+    weights = node.emit("nn.softmax", masks.on_scores(scores, shared.as_rows), axis=-1)
+    result = masks.on_values(lambda kept: shared.as_heads(matrix_product(graph, weights, kept)), value)
     return masks.zero_hidden_rows(result) if mask else result
 
 

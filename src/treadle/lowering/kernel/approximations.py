@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from treadle.ir.expr import Call, Const, Expr, call, maximum, minimum, reinterpret, select
+from treadle.ir.expr import Binary, Call, Const, Expr, as_expr, call, maximum, minimum, reinterpret, select
 from treadle.ir.math import fmuladd
 from treadle.ir.stmt import Body
 from treadle.ir.visit import bottom_up, map_expressions
@@ -55,8 +55,8 @@ def _expand(expr: Expr) -> Expr:
     return expr
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result: Expr = Const(coefficients[-1], x.dtype)
+def _polynomial(x: Expr, coefficients: Sequence[float | Expr]) -> Expr:
+    result = as_expr(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = fmuladd(result, x, coefficient)
     return result
@@ -64,6 +64,8 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def _exp(x: Expr) -> Expr:
     """exp(r) * 2**n, where x = n ln 2 + r. The power comes in two halves, to reach subnormals and infinity."""
+    if isinstance(x, Binary) and x.op == "min" and x.b is Const(0, x.dtype):
+        return _exp_up_to_one(x)
     vanishes = x < -104  # masked attention scores do; computing their underflow is very slow on some CPUs
     x = select(vanishes, 0, minimum(x, 89))
     shifted = fmuladd(x, _LOG2_E, _ROUNDER)
@@ -73,6 +75,22 @@ def _exp(x: Expr) -> Expr:
     rest = fmuladd(n, -_LN2_LOW, fmuladd(n, -_LN2_HIGH, x))
     scaled = _polynomial(rest, _EXP) * reinterpret(half << 23, "float32")
     return select(vanishes, 0, scaled * reinterpret((exponents - half) << 23, "float32"))
+
+
+def _exp_up_to_one(x: Expr) -> Expr:
+    """The same in two thirds of the operations, where x is not positive: one half of the power can be a constant.
+
+    At the lower limit, the other half's bits are those of 0.
+    """
+    headroom, x = 24, maximum(x, -104.7)
+    rounder = _ROUNDER + 127 + headroom
+    shifted = fmuladd(x, _LOG2_E, rounder)
+    n = shifted - rounder
+    rest = fmuladd(n, -math.log(2), x)  # in float32, ln 2 happens to be right to 2e-9
+    one, *others = (math.ldexp(coefficient, -headroom) for coefficient in _EXP)
+    pairs = [fmuladd(rest, high, low) for low, high in zip(others[::2], others[1::2])]  # a shorter chain than Horner's
+    scaled = fmuladd(rest, _polynomial(rest * rest, pairs), one)
+    return scaled * reinterpret(reinterpret(shifted, "int32") << 23, "float32")
 
 
 def _wide_parts(x: Expr) -> tuple[Expr, Expr]:

@@ -13,10 +13,13 @@ from treadle.analysis.sites import Access, Site
 from treadle.analysis.views import contradicted_stride, exposed_views
 from treadle.arith.analyzer import Analyzer
 from treadle.arith.spans import Span, sweep
-from treadle.ir.expr import ZERO, Address, Buffer, Expr, Var
+from treadle.ir.expr import ZERO, Address, Buffer, Const, Expr, Var, static
 from treadle.ir.stmt import Allocate, Body, Evaluate, For, PrimFunc, Stmt, While
 from treadle.ir.visit import bodies, expressions_in, map_bodies, map_statements, redirect_accesses, updated
 from treadle.lowering.kernel.alignment import Alignment, aligned, requested_alignments
+
+_LARGEST_TILE = 4096
+"""A larger bound on what an iteration touches may be far more than a symbolic size turns out to be."""
 
 
 class Compaction(NamedTuple):
@@ -75,8 +78,11 @@ def smallest_box(accesses: Sequence[Access], depth: int) -> tuple[Buffer, tuple[
 
 
 def _smaller(analyzer: Analyzer, span: Span | None, size: Expr, loops: list[Var]) -> tuple[Expr, Expr]:
-    if span is None or not span.extent.vars.isdisjoint(loops):
+    if span is None:
         return ZERO, size
+    if not span.extent.vars.isdisjoint(loops):  # such as a last tile that is shorter
+        most = analyzer.bounds(span.width)[1] + 1
+        return (span.start, Const(int(most))) if 0 < most < (static(size) or _LARGEST_TILE) else (ZERO, size)
     if span.width.value is None and not analyzer.prove(span.extent <= size):
         return ZERO, size
     return (ZERO, size) if analyzer.prove(size <= span.extent) else (span.start, span.extent)

@@ -79,7 +79,7 @@ class _Blocker:
     def _blocked(self, loop: For, analyzer: Analyzer, private: frozenset[Buffer]) -> Body:
         if loop.kind is not LoopKind.SERIAL or not (candidates := _accumulators(loop.body)):
             return ()
-        restarted = restarted_by(loop)
+        restarted = restarted_by(loop) | {stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Allocate)}
         for buffer, updates in candidates.items():
             if buffer in restarted or any(loop.var in index.vars for store in updates for index in store.indices):
                 continue

@@ -84,6 +84,8 @@ class _Versioner:
         size = sum(map(_operations, body))
         tests = _tests(body, analyzer) if size <= self.room else ()
         test = next((x for x in tests if size <= _SMALL_BODY or not all(type(v) is SizeVar for v in x.vars)), None)
+        if test is not None and (start := _guarded_epilogue(body, analyzer)):
+            return (*self.version(body[:start], analyzer), *self.version(body[start:], analyzer))
         if test is not None and self._affords(size):
             return self._both(body, test, analyzer)
         for end, stmt in enumerate(body, 1):
@@ -109,6 +111,14 @@ class _Versioner:
         passed, failed = analyzer.assuming(test), analyzer.assuming(negate(test))
         usual = self.version(simplify_body(body, passed), passed)
         return (If(test, usual, self.version(with_fresh_definitions(simplify_body(body, failed)), failed)),)
+
+
+def _guarded_epilogue(body: Body, analyzer: Analyzer) -> int:
+    """Where an epilogue starts, if only that has guards, so that the sum before it need not be copied. Otherwise 0."""
+    start = len(body) - 1
+    is_epilogue = isinstance(last := body[start], For) and is_tile(last)
+    has_sum = any(isinstance(stmt, For) and not is_tile(stmt) for stmt in body[:start])
+    return start if is_epilogue and has_sum and next(_tests(body[:start], analyzer), None) is None else 0
 
 
 def _most_rows_test(loop: For, analyzer: Analyzer) -> Expr | None:

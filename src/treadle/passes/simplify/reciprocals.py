@@ -10,7 +10,7 @@ from treadle.ir.graph import Constant, Graph, OpCall, Value
 from treadle.passes.rewriting import Replacement, Rewriter, op, rewrite
 
 _SMOOTH = ("erf", "tanh", "sigmoid", "nn.softmax")
-_MASKING = ("add", "where")
+_MASKING = ("add", "where", "nn.mask_band")
 """These come between attention's scores and its softmax."""
 _LARGEST = 1e30
 """Of a divisor and of its reciprocal, so that both are normal numbers."""

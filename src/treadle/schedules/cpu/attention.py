@@ -1,6 +1,7 @@
 """The rule for two matmuls with reductions along rows between them, as attention has its softmax.
 
-A few rows at a time go through all three, so their scores never leave the cache.
+A softmax is taken online, where that pays. Otherwise a few whole rows at a time go through all three stages. Either
+way, the scores never leave the cache.
 """
 
 from __future__ import annotations
@@ -8,13 +9,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from treadle import dtype as dt
-from treadle.analysis.structure import sole_store
+from treadle.analysis.structure import accumulation, sole_store
 from treadle.analysis.typical import is_guess
 from treadle.ir.expr import ONE, static
 from treadle.ir.visit import same
 from treadle.schedules.context import Context, block_loads, size, volume
 from treadle.schedules.cpu.blocking import register_tiles
 from treadle.schedules.cpu.gemm import multiply_in_place, stage_a
+from treadle.schedules.cpu.online_attention import Attention, online_attention
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
 from treadle.schedules.cpu.rows import gather_stages, row_stages, vectorize_stages
 from treadle.schedules.epilogues import epilogue_of
@@ -68,14 +70,36 @@ def _chain(ctx: Context, second: BlockRV) -> tuple[BlockRV, BlockRV] | None:
     return (first, weights) if same(*leading) else None
 
 
+def _softmax_between(ctx: Context, second: BlockRV) -> Attention | None:
+    """Going back from a matmul's A through formulas and reductions, a maximum and then a matmul of the same rows."""
+    if not _is_plain(ctx, second) or (gemm := gemm_of(ctx.block(second))) is None:
+        return None
+    wanted, maximum = {gemm.a.buffer}, None
+    for stage in (stage for stage in reversed(ctx.pending) if not wanted.isdisjoint(ctx.outputs(stage))):
+        block = ctx.block(stage)
+        if gemm_of(block):
+            leading = ([axis.extent for axis in each.axes[:-2]] for each in (block, ctx.block(second)))
+            return Attention(stage, maximum, second) if maximum and _is_plain(ctx, stage) and same(*leading) else None
+        maximum = stage if (fold := accumulation(block)) and fold.op == "max" else maximum
+        wanted.update(load.buffer for load in block_loads(block))
+    return None
+
+
 def is_attention(ctx: Context, handle: BlockRV) -> bool:
-    return _chain(ctx, handle) is not None
+    return bool(_chain(ctx, handle) or _softmax_between(ctx, handle))
 
 
-def attention(ctx: Context, handle: BlockRV) -> None:
-    sch, chain = ctx.sch, _chain(ctx, handle)
-    assert chain is not None
-    scorer, weights = chain
+def attention(ctx: Context, handle: BlockRV) -> object:
+    if (found := _softmax_between(ctx, handle)) and online_attention(ctx, found):
+        return None
+    if (chain := _chain(ctx, handle)) is None:
+        return NotImplemented
+    _by_whole_rows(ctx, *chain, handle)
+    return None
+
+
+def _by_whole_rows(ctx: Context, scorer: BlockRV, weights: BlockRV, handle: BlockRV) -> None:
+    sch = ctx.sch
     ctx.take(scorer)
     ctx.take(weights)
     queries = stage_a(ctx, scorer)

@@ -8,7 +8,6 @@ from typing import Any
 
 from treadle.ir.expr import Expr, Load
 from treadle.ir.instructions import Instruction
-from treadle.ir.visit import substitute
 from treadle.schedules.context import Context, block_loads, size, stride, volume
 from treadle.schedules.cpu.blocking import GemmPlan, plan_gemm, plan_unrolling
 from treadle.schedules.cpu.dots import dot_for, fill_words, may_unroll, use_dot
@@ -16,7 +15,7 @@ from treadle.schedules.cpu.elementwise import elementwise
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
 from treadle.schedules.cpu.rows import streams_down_columns
 from treadle.schedules.epilogues import epilogue_of
-from treadle.schedules.inlining import is_free
+from treadle.schedules.inlining import source_of
 from treadle.schedules.steps import accumulate_in_registers, flatten_rows, multiply, unroll_tile
 from treadle.schedules.steps.gemm import Gemm, gemm_of, require_gemm
 from treadle.schedules.steps.loops import fused
@@ -132,9 +131,8 @@ def stage_a(ctx: Context, handle: BlockRV, depth: int = 1) -> BlockRV | None:
     stage = ctx.block(producer)
     if depth > 1:
         return producer
-    if is_free(stage):
-        source = substitute(block_loads(stage)[0], {a.var: i for a, i in zip(stage.axes, gemm.a.indices)})
-        if isinstance(source, Load) and all(stride(source, axis.var) is not None for axis in gemm.k):
+    if (source := source_of(stage, gemm.a)) is not None:
+        if all(stride(source, axis.var) is not None for axis in gemm.k):
             ctx.sch.compute_inline(producer)
             return None
     elif volume(stage.axes[-1:]) < ctx.lanes(producer) // 2:

@@ -7,6 +7,8 @@ sums and products are rearranged, which wrapping does not change, and comparison
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from treadle import dtype as dt
 from treadle.arith.division import divide, recombine
@@ -104,7 +106,7 @@ class Analyzer:
                 child.symbolic_ranges[var] = first, last
                 child._learn(count - 1)
             else:
-                child._intervals[var] = child._value_bounds(start)[0], math.inf
+                child._intervals[var] = child._value_bounds(start, child.bounds)[0], math.inf
                 continue
             child._intervals[var] = child.interval(first)[0], child.interval(last)[1]
             if first == last:
@@ -241,8 +243,11 @@ class Analyzer:
             if type(atom) is Var:
                 return self._atom_bounds.setdefault(atom, (low, high))
             self._atom_bounds[atom] = low, high  # a fact about this atom may be consulted for its operands
-            least, most = self._derive_bounds(atom)
-            result = self._atom_bounds[atom] = max(low, least), min(high, most)
+            # Whatever is derived meanwhile is kept, so this atom first gets the bounds that need no facts.
+            for bounds in (self.interval, self.bounds) if self._facts else (self.interval,):
+                least, most = self._derive_bounds(atom, bounds)
+                low, high = self._atom_bounds[atom] = max(low, least), min(high, most)
+            return low, high
         return result
 
     def cannot_wrap(self, expr: Expr) -> bool:
@@ -255,11 +260,11 @@ class Analyzer:
         low, high = self.bounds(x)
         return low >= -(2**63) and high < 2**63
 
-    def _value_bounds(self, expr: Expr) -> Interval:
-        return self.bounds(self.linear(expr)) if self.cannot_wrap(expr) else _UNBOUNDED
+    def _value_bounds(self, expr: Expr, bounds: Callable[[Linear], Interval]) -> Interval:
+        return bounds(self.linear(expr)) if self.cannot_wrap(expr) else _UNBOUNDED
 
-    def _derive_bounds(self, atom: Expr) -> Interval:
-        of = self._value_bounds
+    def _derive_bounds(self, atom: Expr, bounds: Callable[[Linear], Interval]) -> Interval:
+        of = partial(self._value_bounds, bounds=bounds)
         match atom:
             case SizeVar():
                 return 0, math.inf

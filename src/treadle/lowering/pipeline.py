@@ -12,6 +12,7 @@ from treadle.lowering.kernel.bounds import check_bounds
 from treadle.lowering.kernel.compaction import compact_buffers, plan_compaction
 from treadle.lowering.kernel.data import mark_data
 from treadle.lowering.kernel.half import widen_half_precision
+from treadle.lowering.kernel.idle_lanes import unguard_idle_lanes
 from treadle.lowering.kernel.invariant_gathers import hoist_gathers
 from treadle.lowering.kernel.let_binding import shorten_expressions
 from treadle.lowering.kernel.long_sums import block_long_sums
@@ -43,6 +44,7 @@ def lower(func: PrimFunc, converts_float16: bool = False) -> PrimFunc:
     body = run(check_bounds, body, analyzer)  # before compaction, which trusts the indices and forgets the shapes
     body = run(compact_buffers, body, plan)
     body = run(version_loops, body, analyzer)
+    body = run(unguard_idle_lanes, body)
     body = run(hoist_gathers, body)
     body = run(promote_accumulators, body)
     body = run(block_long_sums, body, analyzer)

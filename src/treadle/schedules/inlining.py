@@ -5,9 +5,18 @@ from contextlib import suppress
 from treadle.analysis.structure import contraction, sole_store
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Const, Load, Select
-from treadle.ir.stmt import Block
+from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import subexpressions
-from treadle.schedules.context import Context, block_loads, is_injective, read_at, stride, volume
+from treadle.schedules.context import (
+    Context,
+    block_loads,
+    is_far_apart,
+    is_injective,
+    moving_axes,
+    read_at,
+    stride,
+    volume,
+)
 from treadle.schedules.steps.gemm import gemm_of
 from treadle.scheduling.handles import BlockRV
 
@@ -78,7 +87,20 @@ def _is_worth_inlining(block: Block, readers: list[Block]) -> bool:
         return True
     if any((found := contraction(reader)) and found.columns for reader in readers):
         return False
+    if transposes(block) and any(reader.init and _has_window(reader, loads) for reader in readers):
+        return False
     return is_free(block) or (len(readers) == 1 and _evaluations(readers[0], loads) <= volume(block.axes))
+
+
+def transposes(stage: Block) -> bool:
+    """Whether a stage's neighbouring elements come from far apart, so that a window had better not gather them."""
+    last = moving_axes(stage, AxisKind.SPATIAL)[-1:]
+    return any(is_far_apart(load, axis.var, 5) for load in block_loads(stage) for axis in last)
+
+
+def _has_window(reader: Block, loads: list[Load]) -> bool:
+    spatial, summed = ({axis.var for axis in reader.axes_of(kind)} for kind in (AxisKind.SPATIAL, AxisKind.REDUCE))
+    return any(index.vars & spatial and index.vars & summed for load in loads for index in load.indices)
 
 
 def _evaluations(reader: Block, loads: list[Load]) -> int:

@@ -287,7 +287,11 @@ def _most_iterations(loop: For, analyzer: Analyzer) -> float:
     match loop.extent:
         case Const(most) | Binary("min", _, Const(most)):
             return max(most, 0)
-    return max(analyzer.bounds(analyzer.linear(loop.extent))[1], 0) if loop.extent.exact else math.inf
+    if not loop.extent.exact:
+        return math.inf
+    most = max(analyzer.bounds(analyzer.linear(loop.extent))[1], 0)
+    remainders = (few for few in (1, 8) if math.isinf(most) and analyzer.prove(loop.extent <= few))
+    return next(remainders, most)
 
 
 def _split(loop: For, steps: int) -> For:

@@ -2,9 +2,25 @@
 
 from dataclasses import replace
 
+from treadle import dtype as dt
+from treadle.analysis.sites import lies_within
 from treadle.analysis.structure import iterations_passing
 from treadle.arith.analyzer import Analyzer, negate
-from treadle.ir.expr import FALSE, ONE, TRUE, ZERO, conjunction, conjuncts, minimum, static
+from treadle.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Binary,
+    Cast,
+    Const,
+    Expr,
+    Select,
+    conjunction,
+    conjuncts,
+    minimum,
+    static,
+)
 from treadle.ir.stmt import Allocate, Assert, Body, For, If, LoopKind, Stmt
 from treadle.ir.visit import map_bodies, map_own_expressions, substitute_body, updated
 
@@ -42,9 +58,26 @@ def _simplify(stmt: Stmt, analyzer: Analyzer) -> Body:
             if not body:
                 return (If(negate(condition), otherwise),) if otherwise else ()
             return (If(condition, body, otherwise),)
-        case Assert(condition) if condition is TRUE:
+        case Assert(condition) if _holds(condition, analyzer):
             return ()
     return (map_bodies(stmt, lambda body: simplify_body(body, analyzer)),)
+
+
+def _holds(check: Expr, analyzer: Analyzer) -> bool:
+    """A check of bounds is one unsigned comparison, which a loop's version may know more of than the loop did."""
+    match check:
+        case Select(evaluated, inner, Const(True)):
+            return _holds(inner, analyzer.assuming(evaluated))
+        case Binary("<", Cast(index) as unsigned, limit) if unsigned.dtype == "uint64" and index.dtype == dt.INDEX:
+            size = limit.value if isinstance(limit, Cast) else Const(limit.value) if isinstance(limit, Const) else None
+            return (
+                size is not None
+                and size.dtype == dt.INDEX
+                and index.exact
+                and size.exact
+                and lies_within(analyzer, index, ZERO, size)
+            )
+    return check is TRUE
 
 
 def _simplify_loop(loop: For, analyzer: Analyzer) -> Body:

@@ -26,7 +26,7 @@ from treadle.ir.expr import (
     minimum,
     static,
 )
-from treadle.ir.stmt import Body, For, If, Let, LoopKind, Stmt
+from treadle.ir.stmt import Body, For, If, Let, LoopKind, Stmt, Store
 from treadle.ir.visit import (
     bodies,
     own_expressions,
@@ -161,7 +161,17 @@ def _peeled(loop: For, analyzer: Analyzer) -> Body:
         return (loop,)
     count = analyzer.simplify(maximum(minimum(limit, loop.extent), 0))
     rest = replace(loop, start=count, extent=loop.extent - count, body=branch.otherwise)
+    if analyzer.prove(rest.extent <= 1):
+        rest = replace(rest, body=tuple(map(_rolled_up, rest.body)))
     return (replace(loop, extent=count, body=branch.body), *simplify_body(with_fresh_definitions((rest,)), analyzer))
+
+
+def _rolled_up(stmt: Stmt) -> Stmt:
+    """The last few steps of an unrolled sum, as a loop. They are too few to be worth a copy of the tile each."""
+    if not (isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED):
+        return stmt
+    indices = (index for inner in walk(stmt.body) if isinstance(inner, Store) for index in inner.indices)
+    return stmt if any(stmt.var in index.vars for index in indices) else replace(stmt, kind=LoopKind.SERIAL)
 
 
 def _tests(body: Body, analyzer: Analyzer) -> Iterator[Expr]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from treadle import dtype as dt
+from treadle.analysis.typical import is_guess
 from treadle.schedules.context import Context, size, stride, volume
 from treadle.schedules.steps.gemm import Gemm
 from treadle.schedules.steps.tiling import Blocking, Order, Tile
@@ -26,6 +27,8 @@ class GemmPlan:
     """Whether the next panel is fetched from memory while this one is in use."""
     stages_a: bool = False
     packs_b: bool = False
+    shares_blocks: bool = False
+    """Whether threads share the M blocks of a GEMM that is usually too small for them."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ def plan_gemm(ctx: Context, gemm: Gemm, lanes: int, may_unroll: bool, has_stage:
     """`has_stage` is whether a block of its own computes A."""
     sizes, is_constant = _sizes(ctx, gemm, lanes, may_unroll), ctx.is_constant(gemm.b.buffer)
     is_single = sizes.batch * sizes.images == 1
+    if gemm.m and is_guess(gemm.m.extent) and is_single and not threaded:
+        # Each block of rows is worth a thread, and a typical number of rows is one block.
+        chunk = -(-ctx.target.costs.threaded_work // max(volume((gemm.n, *gemm.k)) * sizes.tile.rows, 1))
+        return GemmPlan(sizes.blocking(Order.ROWS, chunk, 0), False, has_stage, shares_blocks=True)
     # A B that changes is better packed by the task that uses its panel.
     if gemm.m and gemm.m.extent.vars and is_constant and is_single and not has_stage and sizes.panels * 2 >= _FEW:
         # A typical number of rows is one block. Far more would leave the cache between one panel and the next.

@@ -6,7 +6,7 @@ registers.
 
 from typing import Any
 
-from treadle.ir.expr import Expr, Load
+from treadle.ir.expr import Expr, Load, static
 from treadle.ir.instructions import Instruction
 from treadle.schedules.context import Context, block_loads, size, stride, volume
 from treadle.schedules.cpu.blocking import GemmPlan, plan_gemm, plan_unrolling
@@ -64,7 +64,7 @@ def matmul(ctx: Context, handle: BlockRV) -> None:
 
     with section(sch, "Fetch ahead, and share the tasks among threads."):
         shared = _prefetch(ctx, handle, nest, task, list(packers) if plan.prefetch else [])
-        share_among_threads(ctx, shared if threaded else [])
+        share_among_threads(ctx, shared if threaded else nest.block * plan.shares_blocks)
 
 
 def multiply_in_place(ctx: Context, handle: BlockRV, tile: Tile, **options: Any) -> LoopRV | None:
@@ -101,7 +101,9 @@ def _pack_b(ctx: Context, handle: BlockRV, gemm: Gemm, tile: Tile, depth: int) -
     packers = {}
     for load in gemm.b_reads:
         is_needed = depth > 1 or stride(load, gemm.n.var) != 1
-        if (is_needed or gemm.rows > tile.rows or ctx.is_constant(load.buffer)) and can_pack(load, gemm.n.var):
+        is_one_panel = stride(load, gemm.k[-1].var) == tile.columns == static(gemm.n.extent)
+        is_reread = gemm.rows > tile.rows and not is_one_panel
+        if (is_needed or is_reread or ctx.is_constant(load.buffer)) and can_pack(load, gemm.n.var):
             packers[pack_operand(ctx, handle, load, tile.named[1], group=gemm.group, depth=depth)] = load
     return packers
 

@@ -8,11 +8,11 @@ from treadle.analysis.structure import accumulation, contraction, loads_in
 from treadle.arith.analyzer import Analyzer
 from treadle.ir.expr import Load, static
 from treadle.ir.stmt import Axis, AxisKind, Block
-from treadle.schedules.context import Context, block_loads, is_far_apart, moving_axes, size, stride, volume
+from treadle.schedules.context import Context, block_loads, moving_axes, size, stride, volume
 from treadle.schedules.cpu.packing import fill_operand, pack_operand
 from treadle.schedules.cpu.rows import is_one_long_sum, streams_down_columns
 from treadle.schedules.epilogues import epilogue_of
-from treadle.schedules.inlining import inline_rearrangement
+from treadle.schedules.inlining import inline_rearrangement, transposes
 from treadle.schedules.steps import unroll_tile
 from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.outline import split
@@ -106,18 +106,12 @@ def _tile(ctx: Context, handle: BlockRV, across: Axis, along: Axis | None) -> tu
     return pixels, min(vectors * lanes, static(across.extent) or vectors * lanes)
 
 
-def _transposes(stage: Block) -> bool:
-    """Whether a stage's neighbouring elements come from far apart, so that reading them again for each tap is slow."""
-    last = moving_axes(stage, AxisKind.SPATIAL)[-1:]
-    return any(is_far_apart(load, axis.var, 5) for load in block_loads(stage) for axis in last)
-
-
 def _inline_padding(ctx: Context, handle: BlockRV) -> Load | None:
     """Returns the weights, if there are any."""
     found = contraction(ctx.block(handle))
     weights = next(iter(loads_in(found.right)), None) if found else None
     for load in block_loads(ctx.block(handle)):
         producer = ctx.producer(load.buffer, handle) if load is not weights else None
-        if producer and not _transposes(ctx.block(producer)):
+        if producer and not transposes(ctx.block(producer)):
             inline_rearrangement(ctx, producer)
     return weights

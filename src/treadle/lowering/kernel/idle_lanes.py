@@ -1,50 +1,68 @@
-"""Letting the lanes past the edge of a register tile sum zeros. A guard would cost a blend for each multiply-add."""
+"""Letting the lanes past the edge of a register tile compute. A guard would cost a blend for each multiply-add."""
 
 from treadle.analysis.structure import has_effects
-from treadle.ir.expr import Buffer, Const, Expr, Load, Var, select
+from treadle.arith.analyzer import Analyzer, negate
+from treadle.ir.expr import ZERO, Buffer, Const, Expr, Load, Var, select, static
 from treadle.ir.stmt import Allocate, Body, For, If, Let, LoopKind, Stmt, Store
-from treadle.ir.visit import bottom_up, expressions_in, map_bodies, map_statements, same, substitute, updated, walk
+from treadle.ir.visit import always_evaluated, bottom_up, expressions_in, map_bodies, same, substitute, updated, walk
 
 _LANE = Var("lane")
 
 
-def unguard_idle_lanes(body: Body) -> Body:
+def unguard_idle_lanes(body: Body, analyzer: Analyzer, tiles: frozenset[Buffer] = frozenset()) -> Body:
     """If every store to a tile skips the same lanes, nothing can read those, so only the inputs need the guard."""
-    body = tuple(map_bodies(stmt, unguard_idle_lanes) for stmt in body)
-    for stmt in body:
-        if isinstance(stmt, Allocate) and stmt.buffer.dtype in ("float32", "float64"):
-            body = _unguarded(body, stmt.buffer)
-    return body
+    tiles |= {stmt.buffer for stmt in body if isinstance(stmt, Allocate) and _has_idle_lanes(body, stmt.buffer)}
+    return tuple(_unguarded(stmt, analyzer, tiles) for stmt in body)
 
 
-def _unguarded(body: Body, tile: Buffer) -> Body:
+def _unguarded(stmt: Stmt, analyzer: Analyzer, tiles: frozenset[Buffer]) -> Stmt:
+    match stmt:
+        case For() if (found := _guarded_store(stmt)) and found[1].buffer in tiles:
+            return updated(stmt, body=(_with_guarded_inputs(stmt, *found, analyzer),))
+        case For():
+            analyzer = analyzer.within((stmt.var, stmt.start, stmt.extent))
+        case If(condition, body, otherwise):
+            body = unguard_idle_lanes(body, analyzer.assuming(condition), tiles)
+            otherwise = otherwise and unguard_idle_lanes(otherwise, analyzer.assuming(negate(condition)), tiles)
+            return updated(stmt, body=body, otherwise=otherwise)
+    return map_bodies(stmt, lambda body: unguard_idle_lanes(body, analyzer, tiles))
+
+
+def _has_idle_lanes(body: Body, tile: Buffer) -> bool:
+    """Whether each store to it is under one guard, which picks the same lanes for as long as the tile lives."""
+    if not tile.shape or (static(tile.shape[-1]) or 0) < 2:
+        return False
     inside = list(walk(body))
-    stores = [stmt for stmt in inside if isinstance(stmt, Store) and stmt.buffer is tile]
-    guards = [found[0] for stmt in inside if (found := _guarded_store(stmt, tile))]
-    varying = {stmt.var for stmt in inside if isinstance(stmt, For | Let)}
-    if len(guards) != len(stores) or len(set(guards)) != 1 or guards[0].vars & varying:
-        return body
-
-    def rewrite(stmt: Stmt) -> Stmt:
-        if not (isinstance(stmt, For) and (found := _guarded_store(stmt, tile))):
-            return stmt
-        guard, store = substitute(guards[0], {_LANE: stmt.var}), found[1]
-
-        def masked(expr: Expr) -> Expr:
-            is_input = isinstance(expr, Load) and expr is not Load(tile, store.indices)
-            return select(guard, expr, Const(0, expr.dtype)) if is_input else expr
-
-        return updated(stmt, body=(updated(store, value=bottom_up(masked)(store.value)),))
-
-    return map_statements(body, rewrite)
+    loops = ((stmt, found) for stmt in inside if isinstance(stmt, For) and (found := _guarded_store(stmt)))
+    guards = [substitute(guard, {loop.var: _LANE}) for loop, (guard, store) in loops if store.buffer is tile]
+    if len(set(guards)) != 1 or len(guards) != sum(isinstance(x, Store) and x.buffer is tile for x in inside):
+        return False
+    return guards[0].vars.isdisjoint(stmt.var for stmt in inside if isinstance(stmt, For | Let))
 
 
-def _guarded_store(loop: Stmt, tile: Buffer) -> tuple[Expr, Store] | None:
-    """Of a vectorised loop along the tile's rows, whose arithmetic cannot fail on zeros. The guard is of `_LANE`."""
-    match loop:
-        case For(lane, extent, (If(guard, (Store() as store,), ()),), LoopKind.VECTORIZED, Const(0)):
-            is_along = store.buffer is tile and same((*store.indices[-1:], *tile.shape[-1:]), (lane, extent))
-            is_float = all(x.pure or x.dtype == tile.dtype for x in expressions_in((store,)))
-            if is_along and is_float and guard.pure and lane in guard.vars and not has_effects((store,)):
-                return substitute(guard, {lane: _LANE}), store
+def _guarded_store(loop: For) -> tuple[Expr, Store] | None:
+    """Of a vectorised loop along a whole row, whose arithmetic cannot fail whatever it is given."""
+    match loop.kind, loop.body:
+        case LoopKind.VECTORIZED, (If(guard, (Store() as store,), ()),) if guard.pure and loop.var in guard.vars:
+            is_float = all(x.pure or x.dtype in ("float32", "float64") for x in expressions_in((store,)))
+            if is_float and _is_whole_row(Load(store.buffer, store.indices), loop) and not has_effects((store,)):
+                return guard, store
     return None
+
+
+def _is_whole_row(load: Load, loop: For) -> bool:
+    is_along = same((*load.indices[-1:], *load.buffer.shape[-1:], loop.start), (loop.var, loop.extent, ZERO))
+    return is_along and not any(loop.var in index.vars for index in load.indices[:-1])
+
+
+def _with_guarded_inputs(loop: For, guard: Expr, store: Store, analyzer: Analyzer) -> Store:
+    """If the first lane runs, the row that it reads exists, as in a packed panel."""
+    entered = always_evaluated(store.value) if analyzer.prove(substitute(guard, {loop.var: ZERO})) else []
+
+    def masked(expr: Expr) -> Expr:
+        if not isinstance(expr, Load) or expr is Load(store.buffer, store.indices):
+            return expr
+        exists = any(expr is each for each in entered) and (loop.var not in expr.vars or _is_whole_row(expr, loop))
+        return expr if exists else select(guard, expr, Const(0, expr.dtype))
+
+    return updated(store, value=bottom_up(masked)(store.value))

@@ -12,11 +12,12 @@ from treadle.ir.visit import expressions_in, subexpressions
 from treadle.schedules.context import block_loads, is_far_apart, size, stride
 from treadle.schedules.steps.loops import by_kind, fused
 from treadle.schedules.steps.outline import public_step, statement_of
-from treadle.schedules.steps.panels import LINE_ELEMENTS, WAYS
+from treadle.schedules.steps.panels import WAYS
 from treadle.schedules.steps.registers import accumulate_in_registers
 from treadle.scheduling.handles import BlockLike, LoopRV
 from treadle.scheduling.schedule import BaseSchedule
 
+_LINE_ELEMENTS = 16
 _TASK_ELEMENTS = 2048
 _LARGE_TASK = 16384
 """Where the size is not known: an array of no more elements than this is then one task, and needs no other thread."""
@@ -60,7 +61,7 @@ def transpose_in_tiles(sch: BaseSchedule, block: BlockLike, *, outer: int = 0, t
     if (along := transposed_loop(sch, block, loops)) is None:
         raise ScheduleError(f'cannot transpose_in_tiles: "{statement_of(sch, block).name}" reads its inputs in order')
     others = [loop for loop in loops[:-1] if loop is not along]
-    line, within = sch.split(along, [None, 2 * LINE_ELEMENTS])
+    line, within = sch.split(along, [None, 2 * _LINE_ELEMENTS])
     square, lane = sch.split(within, [None, WAYS])
     group, row = sch.split(loops[-1], [None, WAYS])
     sch.reorder(*others, line, group, square, lane, row)
@@ -139,7 +140,7 @@ def transposed_loop(sch: BaseSchedule, block: BlockLike, loops: list[LoopRV]) ->
     if not loops or loops[-1] not in axes or size(sch.get(loops[-1]).extent) <= WAYS:
         return None
     for load in block_loads(found):
-        if is_far_apart(load, axes[loops[-1]].var, LINE_ELEMENTS):
+        if is_far_apart(load, axes[loops[-1]].var, _LINE_ELEMENTS):
             for loop, axis in axes.items():
                 if stride(load, axis.var) == 1 and size(sch.get(loop).extent) >= WAYS:
                     return loop

@@ -1,6 +1,5 @@
 """Packing an operand in panels, which is the order in which a microkernel reads it."""
 
-import math
 from contextlib import suppress
 
 from treadle import dtype as dt
@@ -10,14 +9,13 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import ZERO, Expr, Load, Var, static
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import same
-from treadle.schedules.context import block_loads, moving_axes, size, stride
+from treadle.schedules.context import block_loads, is_far_apart, moving_axes, size, stride
 from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.outline import public_step, statement_of
 from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.schedule import BaseSchedule
 
 _FILLING_TASKS = 32
-LINE_ELEMENTS = 16
 WAYS = 8
 """How many lines the first-level cache holds at once, however far apart they are."""
 
@@ -88,8 +86,8 @@ def fill_panels(
 ) -> None:
     """Has the block that `pack` returned write one row of a panel at a time, in vector lanes. `depth` is as there.
 
-    For a copy that runs in every call, give the `lanes` of a vector: it then skips empty vectors, and avoids
-    thrashing the first-level cache. With `parallel`, threads share the panels.
+    For a copy that runs in every call, give the `lanes` of a vector: it then skips empty vectors, and
+    transposes in registers. With `parallel`, threads share the panels.
     """
     block, every = statement_of(sch, packer), sch.get_loops(packer)
     store, last = sole_store(block), -1 - (depth > 1)
@@ -102,12 +100,12 @@ def fill_panels(
         inner = _axis_in(block, store.indices[-1])
         loops[inner], *word = sch.split(loops[inner], [None, depth])
     panel, lane = sch.split(loops.pop(across), [None, width])
-    if lanes and outer and block.axes[across].extent.vars and width > lanes and width % lanes == 0:
+    if lanes and depth == 1 and width % WAYS == 0 and (along := _loop_along_rows(sch, packer, loops, lane)):
+        (squares, vector), (group, row) = sch.split(along, [None, WAYS]), sch.split(lane, [None, WAYS])
+        loops, lane, word = [*(loop for loop in loops if loop is not along), group, squares], vector, [row]
+    elif lanes and outer and block.axes[across].extent.vars and width > lanes and width % lanes == 0:
         vector, lane = sch.split(lane, [None, lanes])
         loops.insert(0, vector)
-    elif lanes and depth == 1 and (along := _colliding_loop(sch, packer, loops, lane)):
-        group, lane = sch.split(lane, [None, WAYS])
-        loops = [*(loop for loop in loops if loop is not along), group, along]
     sch.reorder(panel, *loops, lane, *word)
     for loop in word:
         sch.unroll(loop)
@@ -149,13 +147,13 @@ def _axis_in(block: Block, index: Expr) -> int:
     return position
 
 
-def _colliding_loop(sch: BaseSchedule, packer: BlockLike, loops: list[LoopRV], lane: LoopRV) -> LoopRV | None:
-    """The loop along the source's rows, if a panel has so many in one set of the first-level cache that they thrash."""
-    block, width = statement_of(sch, packer), size(sch.get(lane).extent)
-    for source in block_loads(block)[:1]:
-        strides = {var: stride(source, axis.var) for axis in block.axes for var in axis.value.vars}
-        apart = (strides.get(lane.var) or 1) * dt.itemsize(source.dtype)
-        if width > WAYS and width * math.gcd(apart, 4096) >= WAYS * 4096:
-            long = (loop for loop in loops if size(sch.get(loop).extent) >= LINE_ELEMENTS)
-            return next((loop for loop in long if strides.get(loop.var) == 1), None)
+def _loop_along_rows(sch: BaseSchedule, packer: BlockLike, loops: list[LoopRV], lane: LoopRV) -> LoopRV | None:
+    """The loop along the source's rows, if each of a panel's columns is one of them. Codegen turns squares of words."""
+    block = statement_of(sch, packer)
+    axes = {var: axis.var for axis in block.axes for var in axis.value.vars}
+    store = sole_store(block)
+    for source in block_loads(block)[:1] if store and dt.itemsize(store.buffer.dtype) == 4 else ():
+        if is_far_apart(source, axes[lane.var], WAYS):
+            long = (loop for loop in loops if loop.var in axes and size(sch.get(loop).extent) >= WAYS)
+            return next((loop for loop in long if stride(source, axes[loop.var]) == 1), None)
     return None

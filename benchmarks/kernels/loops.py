@@ -57,6 +57,18 @@ def jacobi(a, b):
                 a[i, j] = (b[i - 1, j] + b[i + 1, j] + b[i, j - 1] + b[i, j + 1]) * float32(0.25)
 
 
+@program((2560, 2560), (2560, 2560), (2560, 2560), results=2)
+def waves(speed, now, before):
+    for _ in range(6):
+        for i in prange(1, now.shape[0] - 1):
+            for j in range(1, now.shape[1] - 1):
+                bend = now[i - 1, j] + now[i + 1, j] + now[i, j - 1] + now[i, j + 1] - now[i, j] * float32(4)
+                before[i, j] = now[i, j] - before[i, j] * float32(0.5) + speed[i, j] * bend * float32(0.1)
+        for i in prange(1, now.shape[0] - 1):
+            for j in range(1, now.shape[1] - 1):
+                now[i, j] = (now[i, j] + before[i, j]) * float32(0.5)
+
+
 @program((96, 96, 96), (96, 96, 96), results=2)
 def heat_3d(a, b):
     n = a.shape[0]

@@ -157,6 +157,31 @@ def _pipeline(random):
     return te.create_prim_func([stages[0], stages[-1]]), [image, np.zeros_like(image)]
 
 
+def _time_loop(random):
+    """Sweeps of several reaches and ranges. Some depend on themselves, or run along another dimension."""
+    rows, lines = (
+        random.choice([200, 333, '"n"']),
+        [f"    for t in range({random.choice(['7', '1, 5', 'A.shape[1]'])}):"],
+    )
+
+    def element(name, most):
+        return f"{name}[i + {random.randint(-most, most)}, j]" if random.random() < 0.97 else f"{name}[j, j]"
+
+    for _ in range(random.randint(1, 3)):
+        target, *others = random.sample("ABC", 3)
+        source = target if random.random() < 0.1 else others[0]
+        lines += [f"        for i in range({random.randint(2, 9)}, A.shape[0] - {random.randint(2, 40)}):"]
+        lines += ["            for j in range(9):", f"                x = {element(source, 2)} * 3 + t"]
+        lines += [f"                {element(target, 1)} = x - {element(others[1], 1)}"]
+    parameters = ", ".join(f'{name}: T.Buffer(({rows}, 9), "int32")' for name in "ABC")
+    rng, length = (
+        np.random.default_rng(random.getrandbits(32)),
+        rows if isinstance(rows, int) else random.randint(9, 300),
+    )
+    arrays = [rng.integers(0, 99, (length, 9)).astype("int32") for _ in range(3)]
+    return td.parse("\n".join(["@T.prim_func", f"def main({parameters}):", *lines])), arrays
+
+
 def _random_steps(random, sch):
     """The names of those that were accepted."""
     sch.infer_blocks()
@@ -170,6 +195,7 @@ def _random_steps(random, sch):
                 *[("distribute", loop), ("privatize", loop), ("split", loop, [None, 8]), ("split", loop, [4, None])],
                 *[("rfactor", loop, 0), ("skew", loop, other), ("reorder", loop, other), ("parallel", loop)],
                 *[("vectorize", loop), ("store_at", block, 0, loop), ("rolling_buffer", block, 0)],
+                ("tile_time", loops[0], random.randint(1, 3), random.choice([8, 16, 40, 64])),
                 ("compute_at", block, random.choice(sch.get_loops(blocks[-1]) or loops)),
             ]
         )
@@ -187,7 +213,8 @@ def _results(function, arrays):
 
 def check(seed):
     random = Random(seed)
-    func, arrays = _pipeline(random) if seed % 5 == 0 else (td.parse(_Program(random).script()), _arrays(random))
+    special = {0: _pipeline, 3: _time_loop}.get(seed % 5)
+    func, arrays = special(random) if special else (td.parse(_Program(random).script()), _arrays(random))
     wanted, sch = _results(td.build(func), arrays), td.Schedule(func, debug_mask="all")
     with showing(func.script()), warnings.catch_warnings(action="ignore", category=td.PerformanceWarning):
         compiled = td.compile(func, _EAGER, threads=3)

@@ -233,3 +233,42 @@ def test_a_scalar_takes_the_widest_type_that_is_assigned_to_it():
         Y[1], Y[2] = Y[2], Y[1]"""
     td.interpret(kernel(body, X=x, Y=found), x, found)
     assert found.tolist() == [0.1 + 0.1 + 0.1, 3, 2]
+
+
+@pytest.mark.parametrize("rows", [700, "n"])
+def test_a_time_loop_over_large_arrays_is_tiled(rows):
+    func = td.parse(f"""@T.prim_func
+def f(A: T.Buffer(({rows!r}, 40), "int32"), B: T.Buffer(({rows!r}, 40), "int32")):
+    for t in range(11):
+        for i, j in T.grid(A.shape[0] - 3, 40):
+            B[i + 1, j] = A[i, j] + A[i + 3, j] * 3 + t
+        for i in range(1, A.shape[0] - 1):
+            for j in range(40):
+                A[i, j] = B[i - 1, j] - B[i + 1, j]""")
+    compiled, (a, b) = td.compile(func, "cpu --l2-bytes=4096", threads=3), whole(2, 700, 40, dtype="int32")
+    assert [step.name for step in compiled.kernels[0].trace if step.name in ("tile_time", "parallel")] == [
+        "tile_time",
+        "parallel",
+        "parallel",
+    ]
+    found = a.copy(), b.copy()
+    compiled(*found)
+    for t in range(11):
+        b[1:-2] = a[:-3] + a[3:] * 3 + t
+        a[1:-1] = b[:-2] - b[2:]
+    assert np.array_equal(found, (a, b))
+
+
+@pytest.mark.parametrize(
+    ("second", "rows", "reason"),
+    [
+        ("A[i] = B[i + 1]", 9, "at least 10 rows"),
+        ("A[i] = A[i - 1] + B[i]", 16, "depend on each other"),
+        ("A[i] = B[63 - i]", 16, "no dimension of B"),
+    ],
+)
+def test_sweeps_that_reach_too_far_are_not_tiled_in_time(second, rows, reason):
+    body = f"for t in range(4):\n for i in range(1, 63):\n  B[i] = A[i - 1]\n for i in range(1, 63):\n  {second}"
+    sch = td.Schedule(kernel(body, A=whole(64), B=whole(64)))
+    with pytest.raises(td.ScheduleError, match=reason):
+        sch.tile_time(sch.get_loops(sch.infer_blocks()[0])[0], 2, rows)

@@ -4,6 +4,7 @@ The method: guess the loop's variable as a function of the element written, then
 same function gives that access's iteration, plus a constant. The constant is the distance of the dependence.
 """
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -212,8 +213,27 @@ def _through(func: PrimFunc, found: Footprint, accesses: list[Access], depth: in
                 continue
             if write.buffer not in func.buffers and private_depth(found, write.buffer) >= depth + count:
                 return
+            if count == 1 and _keep_to_stretches(write, other, depth):
+                continue
             if write is other or not (_miss(write, other, depth, apart) or disjoint(write, other, depth)):
                 yield Dependence(write, other, apart)
+
+
+def _keep_to_stretches(write: Access, other: Access, depth: int) -> bool:
+    """Whether on some axis each iteration of one loop has a stretch of its own, which neither access leaves."""
+    var = write.site.loops[depth][0]
+    for axis in range(len(write.indices)):
+        if not all(access.indices[axis].exact for access in (write, other)):
+            continue
+        forms = [(access.site.analyzer, access.site.analyzer.linear(access.indices[axis])) for access in (write, other)]
+        if (step := forms[0][1].terms.get(var, 0)) > 1:
+            rests = [(analyzer, form - term(var) * step) for analyzer, form in forms]
+            low = min(analyzer.interval(rest)[0] for analyzer, rest in rests)
+            if math.isfinite(low) and all(
+                analyzer.nonnegative(-rest + int(low + step - 1)) for analyzer, rest in rests
+            ):
+                return True
+    return False
 
 
 def _miss(write: Access, other: Access, depth: int, apart: Sequence[int | None]) -> bool:

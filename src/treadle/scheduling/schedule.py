@@ -48,6 +48,7 @@ from treadle.scheduling.primitives import (
     storage,
     tensorizing,
     threads,
+    time_tiling,
 )
 from treadle.scheduling.refusals import schedule_error
 from treadle.scheduling.state import ScheduleState
@@ -114,6 +115,7 @@ class BaseSchedule:
     reorder = _step(loops.reorder)
     tile = _step(loops.tile)
     skew = _step(loops.skew)
+    tile_time = _step(time_tiling.tile_time)
     add_unit_loop = _step(loops.add_unit_loop)
     round_up = _step(rounding.round_up)
     distribute = _step(distributing.distribute)

@@ -36,7 +36,7 @@ STEP_NAMES = frozenset(
     reorder_block_iter_var reverse_compute_at reverse_compute_inline rfactor rolling_buffer
     sample_categorical sample_compute_location sample_perfect_tile set_scope split storage_align
     tensorize tile transform_block_layout transform_layout unannotate unroll unsafe_set_dtype vectorize
-    work_on distribute infer_blocks privatize skew store_at online_softmax round_up skip_masked""".split()  # noqa: SIM905
+    work_on distribute infer_blocks privatize skew store_at online_softmax round_up skip_masked tile_time""".split()  # noqa: SIM905
 )
 """The methods that a stored trace may call. It may come from anywhere, so it can name no others."""
 

@@ -64,7 +64,7 @@ def _split(func: PrimFunc, loop: For, factors: Sequence[int | None]) -> tuple[Pr
     offset = simplify(sum((part * product(extents[i + 1 :]) for i, part in enumerate(parts)), ZERO))
     body = substitute_body(loop.body, {loop.var: offset + loop.start})
     if not prove(product(extents) <= loop.extent):
-        body = _guarded(body, offset < loop.extent)
+        body = guarded(body, offset < loop.extent)
     loops = [For(part, extent, ()) for part, extent in zip(parts, extents)]
     return replaced(func, {loop: nest(loops, body)}), parts
 
@@ -90,7 +90,7 @@ def lengthened(func: PrimFunc, var: Var, before: int, after: int) -> PrimFunc:
     _require_plain(loop)
     limits = loop.start <= var if before else TRUE, var < loop.start + loop.extent if after else TRUE
     start, extent = simplify(loop.start - before), simplify(loop.extent + before + after)
-    body = _guarded(loop.body, simplify(conjunction(limits)))
+    body = guarded(loop.body, simplify(conjunction(limits)))
     return replaced(func, {loop: (replace(loop, start=start, extent=extent, body=body),)})
 
 
@@ -285,9 +285,7 @@ def skew(state: ScheduleState, outer: LoopRV, inner: LoopRV, factor: int = 1) ->
     _require_independent_range(loop, [around])
     var = Var(f"{loop.var.name}_skewed")
     offset = simplify(var - (around.var - around.start) * factor)
-    body = _guarded(
-        substitute_body(loop.body, {loop.var: simplify(offset + loop.start)}), in_range(offset, loop.extent)
-    )
+    body = guarded(substitute_body(loop.body, {loop.var: simplify(offset + loop.start)}), in_range(offset, loop.extent))
     extent = simplify(loop.extent + maximum(around.extent - 1, 0) * factor)
     state.commit(function, replaced(func, {loop: (For(var, extent, body),)}))
     return LoopRV(function, var)
@@ -386,7 +384,7 @@ def _require_independent_range(loop: For, others: Sequence[For]) -> None:
             raise Refusal(f"the range of loop {loop.var.name} depends on loop {other.var.name}", loop, advice)
 
 
-def _guarded(body: Body, condition: Expr) -> Body:
+def guarded(body: Body, condition: Expr) -> Body:
     """`body`, run only where `condition` holds. Blocks take it as a predicate, so that nests stay perfect."""
     if not all(
         isinstance(stmt, Block) or (isinstance(stmt, For) and stmt.start.pure and stmt.extent.pure) for stmt in body
@@ -398,6 +396,6 @@ def _guarded(body: Body, condition: Expr) -> Body:
             old = stmt.predicate
             return replace(stmt, predicate=condition & old if old.pure else select(condition, old, False))
         assert isinstance(stmt, For)
-        return updated(stmt, body=_guarded(stmt.body, condition))
+        return updated(stmt, body=guarded(stmt.body, condition))
 
     return tuple(map(guard, body))

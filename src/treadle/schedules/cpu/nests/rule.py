@@ -14,6 +14,7 @@ from treadle.schedules.cpu.nests.buried_gemms import schedule_buried_gemm
 from treadle.schedules.cpu.nests.cycles import LARGE_SIZE, Cycles
 from treadle.schedules.cpu.nests.loop_handles import block_handle, loop_handle, outermost_loops
 from treadle.schedules.cpu.nests.reshaping import interleave_rows, open_sum, take_whole_elements, turned_along_rows
+from treadle.schedules.cpu.nests.time_tiles import plan_time_tiles
 from treadle.schedules.cpu.nests.ways import best_way, elements_in_a_copy, is_independent, take_way
 from treadle.schedules.steps.loops import by_kind, fused
 from treadle.schedules.steps.outline import name_result, split
@@ -51,8 +52,20 @@ def _schedule(ctx: Context, loop: LoopRV, may_thread: bool) -> None:
         for other in others:
             _schedule(ctx, other, may_thread)
         return
+    if may_thread and (tile := plan_time_tiles(ctx, ctx.sch.get(loop))) and ctx.attempt(_tile_time, loop, *tile):
+        return
     for part in turned_along_rows(ctx, loop):
         _schedule_in_place(ctx, part, may_thread)
+
+
+def _tile_time(ctx: Context, loop: LoopRV, steps: int, rows: int) -> bool:
+    _, *phases = ctx.sch.tile_time(loop, steps, rows)
+    for phase in phases:
+        (inner,) = outermost_loops(ctx.sch.get(phase).body)
+        _schedule_inner_loops(ctx, loop_handle(ctx, inner), may_thread=False)
+    for phase in phases:
+        ctx.sch.parallel(phase)
+    return True
 
 
 def _schedule_in_place(ctx: Context, loop: LoopRV, may_thread: bool) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from treadle import dtype as dt
 from treadle.arith.division import divide, recombine
 from treadle.arith.linear import Linear, constant, factors, order, term
-from treadle.arith.proofs import search_for_proof
+from treadle.arith.proofs import MOST_STEPS, search_for_proof
 from treadle.ir.expr import (
     COMPARISONS,
     FALSE,
@@ -72,7 +72,7 @@ class Analyzer:
         self._known: dict[Expr, Linear] = {}
         self._linears: dict[Expr, Linear] = {}
         self._atom_bounds: dict[Expr, Interval] = {}
-        self._proved: dict[Linear, bool] = {}
+        self._proved: dict[tuple[Linear, int], bool] = {}
         self._simplified: dict[Expr, Expr] = {}
         self._assumed: dict[Expr, Analyzer] = {}
         self._narrowed: dict[tuple, Analyzer] = {}
@@ -297,17 +297,17 @@ class Analyzer:
         counts = (end.terms.get(atom, 0) // coefficient for atom, coefficient in step.terms.items())
         return next((count for count in counts if step * count == end), math.inf)
 
-    def nonnegative(self, x: Linear) -> bool:
-        """Whether `x >= 0` can be proved."""
+    def nonnegative(self, x: Linear, steps: int = MOST_STEPS) -> bool:
+        """Whether `x >= 0` can be proved, by a search of so many steps."""
         low, high = self.interval(x)
         if low >= 0 or high < 0:
             return low >= 0
         if self._outer and all(self._newer.isdisjoint(atom.vars) for atom in x.terms):
-            return self._outer.nonnegative(x)
-        proved = self._proved.get(x)
+            return self._outer.nonnegative(x, steps)
+        proved = self._proved.get((x, steps))
         if proved is None:
-            self._proved[x] = False  # the search normalises atoms of the facts, which may ask this again
-            proved = self._proved[x] = search_for_proof(self, x, self._facts)
+            self._proved[x, steps] = False  # the search normalises atoms of the facts, which may ask this again
+            proved = self._proved[x, steps] = search_for_proof(self, x, self._facts, steps)
         return proved
 
     def prove(self, condition: Expr) -> bool:

@@ -11,6 +11,9 @@ from treadle.ir.expr import Binary, Const, Expr
 if TYPE_CHECKING:
     from treadle.arith.analyzer import Analyzer
 
+_FEW_STEPS = 16
+"""Every quotient asks whether it is 0. Where it is, the proof is short, and where not, a long search is costly."""
+
 
 def by_constant(atom: Expr, op: str) -> tuple[Expr, int] | None:
     """The operands of `atom`, if it is exact, and is `op` with a positive constant on the right."""
@@ -31,7 +34,7 @@ def divide(analyzer: Analyzer, op: str, x: Linear, divisor: Linear) -> Linear:
         return (floordiv if op == "//" else floormod)(analyzer, x, divisor.value)
     if divisor.terms and analyzer.nonnegative(divisor - 1):
         quotient, rest = _long_division(x, divisor)
-        if analyzer.nonnegative(rest) and analyzer.nonnegative(divisor - 1 - rest):
+        if analyzer.nonnegative(rest) and analyzer.nonnegative(divisor - 1 - rest, _FEW_STEPS):
             return quotient if op == "//" else rest
         if len(divisor.terms) > 1 or divisor.constant:
             quotient, rest = constant(0), x

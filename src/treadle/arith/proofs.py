@@ -17,18 +17,18 @@ if TYPE_CHECKING:
     from treadle.arith.analyzer import Analyzer
 
 _DEEPEST = 7
-_MOST_STEPS = 150
+MOST_STEPS = 150
 
 
-def search_for_proof(analyzer: Analyzer, goal: Linear, facts: tuple[Linear, ...]) -> bool:
+def search_for_proof(analyzer: Analyzer, goal: Linear, facts: tuple[Linear, ...], steps: int = MOST_STEPS) -> bool:
     """Whether a short proof is found that `goal >= 0`, given that each of the facts is."""
-    return _Search(analyzer).prove(goal, _DEEPEST, facts)
+    return _Search(analyzer, steps).prove(goal, _DEEPEST, facts)
 
 
 class _Search:
-    def __init__(self, analyzer: Analyzer) -> None:
+    def __init__(self, analyzer: Analyzer, steps: int) -> None:
         self._analyzer, self._linear, self._ranges = analyzer, analyzer.linear, analyzer.symbolic_ranges
-        self._steps = _MOST_STEPS
+        self._steps = steps
 
     def prove(self, x: Linear, depth: int, facts: tuple[Linear, ...]) -> bool:
         x = x.reduced()

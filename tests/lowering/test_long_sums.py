@@ -1,5 +1,6 @@
 """A float32 sum stays within 1e-5 of its terms' magnitudes at any length, on any back end and under any schedule."""
 
+import itertools
 from contextlib import nullcontext
 
 import numpy as np
@@ -132,3 +133,15 @@ def test_a_gpu_s_largest_tile(target):
     with running(target):
         td.build(sch.mod, target)(x, w, out := np.empty((130, 200), np.float32))
     assert_near(out, x.astype(np.float64) @ w)
+
+
+def test_a_symbolic_matmul_has_no_guard_or_check_in_its_sums():
+    a, b = te.placeholder((te.var("m"), k := te.var("k"))), te.placeholder((k, te.var("n")))
+    r = te.reduce_axis((0, k))
+    compiled = td.compile([a, b, te.compute((a.shape[0], b.shape[1]), lambda i, j: te.sum(a[i, r] * b[r, j], r))])
+    lines = compiled.kernels[0].lowered.script(wrap=False).splitlines()
+    sums = [(before, line) for before, line in itertools.pairwise(lines) if "fmuladd" in line]
+    assert sums and all("T.vectorized" in before for before, _ in sums)
+    x, y = (np.random.default_rng(0).integers(0, 9, shape).astype("float32") for shape in ((7, 131), (131, 17)))
+    compiled(x, y, found := np.empty((7, 17), "float32"))
+    assert np.array_equal(found, x @ y)

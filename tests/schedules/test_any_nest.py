@@ -272,3 +272,13 @@ def test_sweeps_that_reach_too_far_are_not_tiled_in_time(second, rows, reason):
     sch = td.Schedule(kernel(body, A=whole(64), B=whole(64)))
     with pytest.raises(td.ScheduleError, match=reason):
         sch.tile_time(sch.get_loops(sch.infer_blocks()[0])[0], 2, rows)
+
+
+def test_a_sum_over_three_operands_is_tiled_like_a_gemm():
+    x, b, c = whole(20, 9, 11), whole(9, 40), whole(11, 40, dtype="int8")
+    a, u, v = (te.placeholder(each.shape, str(each.dtype)) for each in (x, b, c))
+    k, m = te.reduce_axis((0, 9)), te.reduce_axis((0, 11))
+    y = te.compute((20, 40), lambda i, j: te.sum(a[i, k, m] * u[k, j] * v[m, j].astype("float32"), [k, m]))
+    compiled = td.compile([a, u, v, y])
+    compiled(x, b, c, found := np.empty((20, 40), "float32"))
+    assert compiled.kernels[0].rule == "gemm" and np.array_equal(found, np.einsum("ikm,kj,mj->ij", x, b, c))

@@ -86,7 +86,8 @@ def plan_gemm(ctx: Context, gemm: Gemm, lanes: int, may_unroll: bool, has_stage:
 def _sizes(ctx: Context, gemm: Gemm, lanes: int, may_unroll: bool) -> _Sizes:
     rows, columns = size(gemm.m.extent) if gemm.m else 1, size(gemm.n.extent)
     width, cache = gemm.group or columns or 1, ctx.target.l2_bytes
-    tile = choose_tile(ctx, rows, width, lanes, most_rows(gemm), volume(gemm.batch + gemm.images) * columns // width)
+    tallest = most_rows(gemm) if gemm.is_product else min(most_rows(gemm), _tile_registers(ctx) // 4)
+    tile = choose_tile(ctx, rows, width, lanes, tallest, volume(gemm.batch + gemm.images) * columns // width)
     tiles, panels, item = -(-rows // tile.rows), -(-columns // tile.columns), dt.itemsize(gemm.b.dtype)
     a_bytes, b_bytes = (size(*load.buffer.shape) * item for load in (gemm.a, gemm.b))
     panel_bytes = volume(gemm.k) * tile.columns * item

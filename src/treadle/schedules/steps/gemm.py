@@ -1,8 +1,9 @@
 """A contraction as a GEMM, C = A x B: one axis M, one axis N, and the rest around them."""
 
 import math
+import operator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 from treadle.analysis.structure import accumulation, contraction, loads_in, sole_store
 from treadle.arith.division import by_constant
@@ -32,6 +33,8 @@ class Gemm:
     n: Axis
     k: tuple[Axis, ...]
     group: int | None
+    is_product: bool = True
+    """If not, a term takes several operations, and registers for what lies between them."""
 
     @cached_property
     def a(self) -> Load:
@@ -78,8 +81,8 @@ def gemm_of(block: Block) -> Gemm | None:
 
 
 def _along_n(block: Block) -> Gemm | None:
-    gemm = described(block) or _like_a_gemm(block)
-    return gemm if gemm and gemm.n is block.axes_of(AxisKind.SPATIAL)[-1] else None
+    found = (describe(block) for describe in (described, _like_a_gemm))
+    return next((gemm for gemm in found if gemm and gemm.n is block.axes_of(AxisKind.SPATIAL)[-1]), None)
 
 
 def described(block: Block) -> Gemm | None:
@@ -100,20 +103,23 @@ def described(block: Block) -> Gemm | None:
 
 
 def _like_a_gemm(block: Block) -> Gemm | None:
-    """Any other fold of one read that ignores N and one that ignores M, as in distances. Those stand for A and B."""
+    """Any other fold of reads that ignore N and reads that ignore M, as in distances. Their sums stand for A and B."""
     fold, spatial = accumulation(block), moving_axes(block, AxisKind.SPATIAL)
     summed, reads = tuple(block.axes_of(AxisKind.REDUCE)), loads_in(fold.term) if fold else []
-    if len(reads) != 2 or len(spatial) < 2 or len(summed) + len(block.axes_of(AxisKind.SPATIAL)) < len(block.axes):
+    if len(reads) < 2 or len(spatial) < 2 or len(summed) + len(block.axes_of(AxisKind.SPATIAL)) < len(block.axes):
         return None
     *_, m, n = spatial
-    a, b = sorted(reads, key=lambda load: n.var in load.vars)
-    if n.var in a.vars or m.var in b.vars or m.var not in a.vars or n.var not in b.vars:
+    sides = [[load for load in reads if (n.var in load.vars) is is_b] for is_b in (False, True)]
+    if not all(sides):
+        return None
+    a, b = (reduce(operator.add, (load.astype(side[0].dtype) for load in side)) for side in sides)
+    if m.var in b.vars or m.var not in a.vars:
         return None
     if min(volume(summed), size(n.extent)) < 8:
         return None
     others = [axis for axis in block.axes_of(AxisKind.SPATIAL) if axis not in (m, n)]
     batch, images = (tuple(axis for axis in others if (axis.var in b.vars) is is_batch) for is_batch in (True, False))
-    return Gemm((a, b), batch, images, m, n, summed, None)
+    return Gemm((a, b), batch, images, m, n, summed, None, is_product=False)
 
 
 def group_size(operand: Expr, var: Var) -> int:

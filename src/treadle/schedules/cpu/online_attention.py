@@ -14,7 +14,7 @@ from treadle.arith.analyzer import simplify
 from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, ZERO, Expr, Load, Var, static
 from treadle.ir.stmt import Axis, AxisKind
-from treadle.ir.visit import expressions_in
+from treadle.ir.visit import expressions_in, same
 from treadle.schedules.context import Context, block_loads, is_far_apart, size, stride, volume
 from treadle.schedules.cpu.blocking import register_tiles
 from treadle.schedules.cpu.elementwise import elementwise
@@ -122,6 +122,8 @@ def _schedule_online_attention(ctx: Context, found: Attention) -> bool:
         _put_last(ctx, queries, _dimension_of(first.a, first.m))
         _put_last(ctx, found.scorer)
         _put_last(ctx, scores)
+        if not _reads_every_score(ctx, scores, found.scorer):
+            return False
         _pack_masks(ctx, scores, plan.scores.named[1])
 
     with section(sch, "Go through the keys a tile at a time, with running sums."):
@@ -265,6 +267,13 @@ def _read_by_rows(ctx: Context, gemm: BlockRV, operand: Load, feature: Axis, key
     if dimension != len(operand.indices) - 1:
         _put_last(ctx, stage, dimension)
     return stage
+
+
+def _reads_every_score(ctx: Context, scores: BlockRV, scorer: BlockRV) -> bool:
+    """Under a window of one key, the index of the key has become that of the query, and no tile is left to compute."""
+    block = ctx.block(scores)
+    reads = (load for load in block_loads(block) if load.buffer in ctx.outputs(scorer))
+    return all(same(load.indices[-2:], [axis.var for axis in block.axes[-2:]]) for load in reads)
 
 
 def _pack_masks(ctx: Context, scores: BlockRV, width: int) -> None:

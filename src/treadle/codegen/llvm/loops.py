@@ -51,7 +51,7 @@ def vector_width(loop: For, target: Target) -> int:
     stored = [stmt.buffer.dtype for stmt in stmts if isinstance(stmt, Store)]
     lanes = target.lanes(max(["float32", *stored], key=dt.itemsize))
     if loop.kind is LoopKind.VECTORIZED and any(map(_is_sequential, stmts)):  # the vectors hide each other's latency
-        return min(max(1 << (static(loop.extent) or 1).bit_length() - 1, lanes), 4 * target.lanes("float32"))
+        return min(max(1 << (static(loop.extent) or 1).bit_length() - 1, lanes), 8 * target.lanes("float32"))
     # LLVM splits a double vector operation by operation, which interleaves two long chains of latencies.
     is_long = sum(expr.dtype == "float32" for expr in exprs) > _LONG_FORMULA
     return 2 * lanes if is_long and loop.kind is LoopKind.VECTORIZED else lanes

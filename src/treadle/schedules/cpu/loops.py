@@ -11,6 +11,9 @@ from treadle.schedules.steps.loops import fused
 from treadle.schedules.threads import is_worth_threads, run_on_threads
 from treadle.scheduling.handles import BlockRV
 
+_PAGE, _FEW_LINES = 1024, 64
+"""In elements. Nothing is fetched ahead from one page to another, so steps a page apart take a few lines at once."""
+
 
 def has_rows_of_loops(ctx: Context, handle: BlockRV) -> bool:
     block = ctx.block(handle)
@@ -23,9 +26,9 @@ def rows_of_loops(ctx: Context, handle: BlockRV) -> None:
     sch, block, lanes = ctx.sch, ctx.block(handle), ctx.lanes(handle)
     threaded = is_worth_threads(ctx, handle, ctx.target.costs.scalar_work * _steps(block.body))
     if size(block.axes[-1].extent) >= 4 and _is_side_by_side(block):
-        task = run_rows_in_lanes(
-            sch, handle, min(4 * lanes, static(block.axes[-1].extent) or 4 * lanes), tasks=threaded
-        )
+        length = static(block.axes[-1].extent)
+        width = min(4 * lanes, length) if length and length < _PAGE else _FEW_LINES
+        task = run_rows_in_lanes(sch, handle, width, tasks=threaded)
     else:
         task = fused(sch, sch.get_loops(handle)) if threaded else None
     run_on_threads(ctx, task)

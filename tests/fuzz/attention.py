@@ -28,7 +28,7 @@ def _assert_close(found, wanted, tolerance):
 def _operator(random, rng):
     batch, groups, size = random.choice([1, 2]), random.choice([1, 2, 3]), random.choice([1, 1, 2, 3])
     queries = random.choice([1, 2, 4, 7, 16, 33, 100, 150, 270])
-    keys, depth = random.choice([queries, queries, 5, 130, 257, 300]), random.choice([3, 8, 20, 32])
+    keys, depth = random.choice([queries, queries, 2, 5, 130, 257, 300]), random.choice([3, 8, 20, 32])
     dtype, lengths = random.choice(["float32"] * 4 + ["float16", "float64"]), random.choice(["", "", "m", "mn", "bmn"])
     b, m, n = (name if name in lengths else value for name, value in zip("bmn", (batch, queries, keys)))
     shapes = {

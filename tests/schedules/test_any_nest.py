@@ -282,3 +282,16 @@ def test_a_sum_over_three_operands_is_tiled_like_a_gemm():
     compiled = td.compile([a, u, v, y])
     compiled(x, b, c, found := np.empty((20, 40), "float32"))
     assert compiled.kernels[0].rule == "gemm" and np.array_equal(found, np.einsum("ikm,kj,mj->ij", x, b, c))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_the_interior_of_a_periodic_stencil_has_no_remainders(symbolic):
+    body = """
+        for i, j in T.grid(A.shape[0], A.shape[1]):
+            B[i, j] = A[i, (j - 1) % A.shape[1]] * 3 + A[i, (j + 2) % A.shape[1]]"""
+    a, b = whole(9, 203), whole(9, 203)
+    compiled = td.compile(kernel(body, symbolic, A=a, B=b))
+    compiled(a, b)
+    assert np.array_equal(b, np.roll(a, 1, 1) * 3 + np.roll(a, -2, 1))
+    stores = [line for line in compiled.kernels[0].lowered.script(wrap=False).splitlines() if " B[" in line]
+    assert any("%" not in line for line in stores)

@@ -229,9 +229,8 @@ def _keep_to_stretches(write: Access, other: Access, depth: int) -> bool:
         if (step := forms[0][1].terms.get(var, 0)) > 1:
             rests = [(analyzer, form - term(var) * step) for analyzer, form in forms]
             low = min(analyzer.interval(rest)[0] for analyzer, rest in rests)
-            if math.isfinite(low) and all(
-                analyzer.nonnegative(-rest + int(low + step - 1)) for analyzer, rest in rests
-            ):
+            gaps = ((analyzer, -rest + int(low + step - 1)) for analyzer, rest in rests)
+            if math.isfinite(low) and all(analyzer.nonnegative(gap) for analyzer, gap in gaps):
                 return True
     return False
 

@@ -68,15 +68,9 @@ def _holds(check: Expr, analyzer: Analyzer) -> bool:
     match check:
         case Select(evaluated, inner, Const(True)):
             return _holds(inner, analyzer.assuming(evaluated))
-        case Binary("<", Cast(index) as unsigned, limit) if unsigned.dtype == "uint64" and index.dtype == dt.INDEX:
-            size = limit.value if isinstance(limit, Cast) else Const(limit.value) if isinstance(limit, Const) else None
-            return (
-                size is not None
-                and size.dtype == dt.INDEX
-                and index.exact
-                and size.exact
-                and lies_within(analyzer, index, ZERO, size)
-            )
+        case Binary("<", Cast(index), limit) if limit.dtype == "uint64" and index.exact:
+            size = limit.value if isinstance(limit, Cast) else limit.astype(dt.INDEX)
+            return index.dtype == size.dtype == dt.INDEX and size.exact and lies_within(analyzer, index, ZERO, size)
     return check is TRUE
 
 

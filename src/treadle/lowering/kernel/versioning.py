@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from treadle.analysis.structure import is_hint, iterations_passing, loads_in
 from treadle.arith.analyzer import Analyzer, at_least_zero, negate
+from treadle.arith.linear import Linear
 from treadle.arith.spans import Ranges, sweep
 from treadle.ir.expr import (
     ZERO,
@@ -177,13 +178,22 @@ def _rolled_up(stmt: Stmt) -> Stmt:
 def _tests(body: Body, analyzer: Analyzer) -> Iterator[Expr]:
     """Conditions, still open here, under which a guard in the loops of `body` always passes or never does."""
     for comparison, tile, unavailable in _guards(body, {}, frozenset(), False):
-        for form in analyzer.inequalities(comparison) if comparison.vars.isdisjoint(unavailable) else ():
+        for form in _forms(comparison, tile, analyzer) if comparison.vars.isdisjoint(unavailable) else ():
             span = sweep(analyzer, form.expr(), tile)
             for candidate in (span.first, -span.first - span.width - 1) if span else ():
                 if not analyzer.nonnegative(candidate) and not analyzer.nonnegative(-candidate - 1):
                     test = at_least_zero(candidate)
                     if _settles(analyzer, test):
                         yield test
+
+
+def _forms(guard: Expr, tile: Ranges, analyzer: Analyzer) -> list[Linear]:
+    """What is not negative where a guard passes. A remainder that wraps around at most once is two such guards."""
+    if not (isinstance(guard, Binary) and guard.op == "%"):
+        return analyzer.inequalities(guard)
+    inside = analyzer.within(*((var, *bounds) for var, bounds in tile.items()))
+    wraps_once = inside.prove((-guard.b <= guard.a) & (guard.a < guard.b * 2))
+    return [*analyzer.inequalities(guard.a >= 0), *analyzer.inequalities(guard.a < guard.b)] if wraps_once else []
 
 
 def _settles(analyzer: Analyzer, test: Expr) -> bool:
@@ -213,10 +223,11 @@ def _guards(
 
 
 def _clamps(stmt: Stmt, tile: Ranges) -> list[Expr]:
-    """What decides each minimum or maximum in a last index. Until it is decided, lanes must gather."""
+    """What decides each minimum or maximum in a last index, and each remainder. Until then, lanes must gather."""
     last = (load.indices[-1] for load in loads_in(*own_expressions(stmt)) if load.indices)
-    parts = (part for part in subexpressions(*last) if isinstance(part, Binary) and part.op in ("min", "max"))
-    return [part.a <= part.b for part in parts if part.exact and not part.vars.isdisjoint(tile)]
+    parts = (part for part in subexpressions(*last) if isinstance(part, Binary) and part.op in ("min", "max", "%"))
+    moving = (part for part in parts if part.exact and not part.vars.isdisjoint(tile))
+    return [part if part.op == "%" else part.a <= part.b for part in moving]
 
 
 def _comparisons(condition: Expr) -> list[Expr]:

@@ -53,7 +53,7 @@ def plan_gemm(ctx: Context, gemm: Gemm, lanes: int, may_unroll: bool, has_stage:
     sizes, is_constant = _sizes(ctx, gemm, lanes, may_unroll), ctx.is_constant(gemm.b.buffer)
     is_single = sizes.batch * sizes.images == 1
     if gemm.m and is_guess(gemm.m.extent) and is_single and not threaded:
-        # Each block of rows is worth a thread, and a typical number of rows is one block.
+        # Each block of rows is worth a thread, so a typical number of rows is one block.
         chunk = -(-ctx.target.costs.threaded_work // max(volume((gemm.n, *gemm.k)) * sizes.tile.rows, 1))
         return GemmPlan(sizes.blocking(Order.ROWS, chunk, 0), False, has_stage, shares_blocks=True)
     # A B that changes is better packed by the task that uses its panel.

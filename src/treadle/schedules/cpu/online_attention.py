@@ -38,6 +38,7 @@ _LEAST_QUERIES = 4
 _KEYS_IN_TILE = 128
 _QUERIES_IN_CHUNK = 96
 _LEAST_PANELS = 3
+_TALLEST = 12
 _MOST_PADDING = 12
 """One part in this many. More would cost more than a narrower last panel does."""
 
@@ -210,12 +211,10 @@ def _plan(ctx: Context, scorer: BlockRV, first: Gemm, second: Gemm) -> _Plan:
     lanes, queries, keys = ctx.lanes(scorer), size(first.m.extent), static(first.n.extent)
     tile = keys if keys and keys <= 2 * _KEYS_IN_TILE else _KEYS_IN_TILE
     tile = ctx.choose("keys", tile, (n for n in (64, 96, 128, 192, 256) if n < (keys or n + 1)))
-    best, *others = register_tiles(ctx, tile, queries, lanes, 12)
+    best, *others = register_tiles(ctx, tile, queries, lanes, _TALLEST)
     scores = ctx.choose("tile", best, others[:3])
-    features = size(second.n.extent)
-    best, *others = (
-        each for each in register_tiles(ctx, features, scores.columns, lanes, 12) if each.columns == scores.columns
-    )
+    ranked = register_tiles(ctx, size(second.n.extent), scores.columns, lanes, _TALLEST)
+    best, *others = [each for each in ranked if each.columns == scores.columns] or [Tile(1, scores.columns)]
     values, panels = ctx.choose("tile", best, others[:3]), -(-queries // scores.columns)
     usual = coarse_part(ctx, volume(first.batch), panels, max(_QUERIES_IN_CHUNK // scores.columns, 1))
     chunk = ctx.choose("chunk", usual, (even_part(panels, n) for n in (1, 2, 4, 8, 16)))
@@ -289,6 +288,5 @@ def _loop_of_queries(ctx: Context, stage: BlockRV) -> LoopRV:
     """By now, they are the last dimension of each stage's result."""
     block, loops = ctx.block(stage), ctx.sch.get_loops(stage)
     last = footprint(block).writes(ctx.outputs(stage)[0])[0].indices[-1]
-    return next(
-        (loop for loop in loops for axis in block.axes if axis.var is last and axis.value is loop.var), loops[-1]
-    )
+    value = next((axis.value for axis in block.axes if axis.var is last), None)
+    return next((loop for loop in loops if loop.var is value), loops[-1])

@@ -69,18 +69,18 @@ def skip_masked(state: ScheduleState, loop: LoopRV) -> None:
     found, func = state.loop(loop), state.mod[loop.function]
     scratch = _scratch(func, found)
     masks, finite = premises_of_idling(func, found, {each.buffer for each in scratch})
-    around, names = footprint(func).loop_sites[found.var], _Flags(func)
+    around, name = footprint(func).loop_sites[found.var], unused_name(func, "found")
     before: Body = ()
     seen: list[Expr] = []
     for mask in masks:
-        searches = [names.search(part, mask.site, around) for part in conjuncts(mask.condition) if not part.pure]
+        searches = [_search(name, part, mask.site, around) for part in conjuncts(mask.condition) if not part.pure]
         corners = [_at_a_corner(part, mask.site, around) for part in conjuncts(mask.condition) if part.pure]
         before += tuple(stmt for search, _ in searches for stmt in search)
         seen.append(conjunction((*corners, *(flag for _, flag in searches))))
     if (needed := disjunction(seen)) is TRUE:
         raise Refusal(f"no mask is found to hide all of an iteration of loop {found.var.name}", found)
     for premise in finite:
-        search, flag = names.search(negate(premise.condition), premise.site, around, unless=needed)
+        search, flag = _search(name, negate(premise.condition), premise.site, around, unless=needed)
         before, needed = (*before, *search), needed | flag
     body = (*before, If(needed, _with_allocations(func, found, scratch).body))
     state.commit(loop.function, replaced(func, {found: (replace(found, body=body),)} | dict.fromkeys(scratch, ())))
@@ -124,59 +124,30 @@ def _at_a_corner(condition: Expr, site: Site, around: Site) -> Expr:
     return conjunction(tests)
 
 
-class _Flags:
-    def __init__(self, func: PrimFunc) -> None:
-        self._name, self._count = unused_name(func, "found"), 0
+def _search(name: str, test: Expr, site: Site, around: Site, unless: Expr = FALSE) -> tuple[Body, Expr]:
+    """Statements that go through a box of all that one iteration reads, and whether an element passed the test."""
+    (load, *others), running = loads_in(test), site.running(len(around.loops))
 
-    def search(self, test: Expr, site: Site, around: Site, unless: Expr = FALSE) -> tuple[Body, Expr]:
-        """Loops over a box that holds what one iteration reads, and then whether the test of an element ever held."""
-        running = site.running(len(around.loops))
-        load, *others = loads_in(test)
-        hole = Var("element", load.dtype)
-        formula = bottom_up(lambda expr: hole if expr is load else expr)(test)
-        if others or not formula.vars.isdisjoint(running):
-            return (), TRUE
-        self._count += 1
-        lanes, flag = (
-            Buffer(f"{self._name}_{self._count}_lanes", (Const(_LANES),), "bool"),
-            Buffer(f"{self._name}_{self._count}", (), "bool"),
-        )
-        analyzer = site.outer(len(site.loops)).analyzer
-        spans = [
-            clip(around.analyzer, sweep(analyzer, index, running), size, ZERO)
-            for index, size in zip(load.indices, load.buffer.shape)
-        ]
-        loops, lane = [For(Var(f"ax{n}"), span.extent, ()) for n, span in enumerate(spans)], Var("lane")
-        steps: list[Expr] = [each.var for each in loops]
-        inside: Expr = TRUE
-        if loops:
-            steps[-1] = steps[-1] * _LANES + lane
-            inside, loops[-1] = (
-                steps[-1] < loops[-1].extent,
-                replace(loops[-1], extent=ceildiv(loops[-1].extent, _LANES)),
-            )
-        indices = tuple(span.start + step for span, step in zip(spans, steps))
-        inside = conjunction((inside, *map(in_range, indices, load.buffer.shape)))
-        holds = bottom_up(lambda expr: Load(load.buffer, indices) if expr is hole else expr)(formula)
-        first, last = Var("lane"), Var("lane")
-        scan = (
-            Allocate(lanes),
-            For(first, Const(_LANES), (Store(lanes, (first,), FALSE),), LoopKind.VECTORIZED),
-            *nest(
-                loops,
-                (
-                    For(
-                        lane,
-                        Const(_LANES),
-                        (If(inside, (Store(lanes, (lane,), lanes[lane] | holds),)),),
-                        LoopKind.VECTORIZED,
-                    ),
-                ),
-            ),
-            For(last, Const(_LANES), (Store(flag, (), flag[()] | lanes[last]),), LoopKind.UNROLLED),
-        )
-        return (
-            Allocate(flag),
-            Store(flag, (), FALSE),
-            *(scan if unless is FALSE else (If(negate(unless), scan),)),
-        ), flag[()]
+    def test_of(element: Expr) -> Expr:
+        return bottom_up(lambda expr: element if expr is load else expr)(test)
+
+    if others or not test_of(Var("element", load.dtype)).vars.isdisjoint(running):
+        return (), TRUE
+    analyzer, shape = site.outer(len(site.loops)).analyzer, load.buffer.shape
+    box = [clip(around.analyzer, sweep(analyzer, x, running), size, ZERO) for x, size in zip(load.indices, shape)]
+    lanes, flag = Buffer(f"{name}_lanes", (Const(_LANES),), "bool"), Buffer(name, (), "bool")
+    first, lane, last = Var("lane"), Var("lane"), Var("lane")
+    loops = [For(Var(f"ax{n}"), span.extent, ()) for n, span in enumerate(box[:-1])]
+    loops += (For(Var("vector"), ceildiv(span.extent, _LANES), ()) for span in box[-1:])
+    steps = [*(loop.var for loop in loops[:-1]), *(loop.var * _LANES + lane for loop in loops[-1:])]
+    indices = tuple(span.start + step for span, step in zip(box, steps))
+    inside = conjunction((*(x < span.extent for x, span in zip(steps[-1:], box[-1:])), *map(in_range, indices, shape)))
+    note = If(inside, (Store(lanes, (lane,), lanes[lane] | test_of(Load(load.buffer, indices))),))
+    scan = (
+        Allocate(lanes),
+        For(first, Const(_LANES), (Store(lanes, (first,), FALSE),), LoopKind.VECTORIZED),
+        *nest(loops, (For(lane, Const(_LANES), (note,), LoopKind.VECTORIZED),)),
+        For(last, Const(_LANES), (Store(flag, (), flag[()] | lanes[last]),), LoopKind.UNROLLED),
+    )
+    searching = scan if unless is FALSE else (If(negate(unless), scan),)
+    return (Allocate(flag), Store(flag, (), FALSE), *searching), flag[()]

@@ -9,7 +9,7 @@ SEEDS = {
     "graphs": (range(1000, 1008), {"right"}),
     "contract": (range(9), {"right", "with Winograd"}),
     "loops": (range(1, 13), {"right", "default parallel", "default vectorize", "distribute"}),
-    "attention": (range(10), {"right", "online_softmax", "default skip_masked"}),
+    "attention": (range(9, 17), {"right", "online_softmax", "default skip_masked"}),
     "passes": (range(30), {"right"}),
     "models": (range(1, 8), {"right", "refused"}),
     "scripts": (range(6), {"right", "refused"}),

@@ -13,7 +13,7 @@ from treadle.ops.axes import with_new_item
 from treadle.ops.masking import Band
 from treadle.ops.slicing import BEYOND_ANY_SIZE
 
-_SWAP_HEADS_AND_POSITIONS = (0, 2, 1, 3)
+SWAP_HEADS_AND_POSITIONS = (0, 2, 1, 3)
 
 
 def _split_heads(node: Node, x: Value, attribute: str) -> Value:
@@ -26,7 +26,7 @@ def _split_heads(node: Node, x: Value, attribute: str) -> Value:
 
 def _by_head(node: Node, x: Value, attribute: str) -> Value:
     if len(x.shape) != 4:
-        return node.emit("permute_dims", _split_heads(node, x, attribute), _SWAP_HEADS_AND_POSITIONS)
+        return node.emit("permute_dims", _split_heads(node, x, attribute), SWAP_HEADS_AND_POSITIONS)
     if heads := node.attribute(attribute):
         node.graph.agree(x.shape[1], as_index(heads))
     return x
@@ -69,10 +69,15 @@ def _visible_keys(node: Node, shape: tuple[Expr, ...]) -> tuple[list[Value], Ban
     return conditions, None
 
 
-def _scale(node: Node, features: Expr, dtype: str) -> Value:
-    if (scale := node.attribute("scale")) is not None:
-        return scalar(scale, dtype)
-    return node.emit("rsqrt", node.graph.cast(node.graph.scalar(features), dtype))
+def attention_scores(node: Node, query: Value, key: Value, scale: float | None) -> tuple[Value, Value]:
+    """Before and after any softcap, in the type that sums them. The scale is by default that of the features."""
+    emit, graph, wide = node.emit, node.graph, dt.accumulator(query.dtype)
+    factor = emit("rsqrt", graph.cast(graph.scalar(key.shape[3]), wide)) if scale is None else scalar(scale, wide)
+    scores = emit("multiply", emit("matmul", query, emit("permute_dims", key, (0, 1, 3, 2)), out_dtype=wide), factor)
+    if not node.attribute("softcap") > 0:
+        return scores, scores
+    cap = scalar(node.attribute("softcap"), wide)
+    return scores, emit("multiply", emit("tanh", emit("divide", scores, cap)), cap)
 
 
 def _softmax(node: Node, scores: Value) -> Value:
@@ -95,11 +100,7 @@ def _attention(node: Node) -> tuple[Value, ...]:
     value = graph.shaped(value, (*key.shape[:3], value.shape[3]))
     graph.require(heads % groups == 0, "{0} heads of queries cannot share {1} heads of keys", heads, groups)
     shared, shape = HeadGroups(graph, groups, heads, queries), (batch, heads, queries, key.shape[2])
-    scores = emit("matmul", shared.as_rows(query), emit("permute_dims", key, (0, 1, 3, 2)), out_dtype=wide)
-    scores = emit("multiply", scores, _scale(node, features, wide))
-    capped, cap = scores, scalar(node.attribute("softcap"), wide)
-    if node.attribute("softcap") > 0:
-        capped = emit("multiply", emit("tanh", emit("divide", scores, cap)), cap)
+    scores, capped = attention_scores(node, shared.as_rows(query), key, node.attribute("scale"))
     conditions, band = _visible_keys(node, shape)
     mask = attention_mask(graph, shape, wide, [*_given_masks(node, key.shape[2]), *conditions], band, shared.size)
     biased = mask.on_scores(capped, shared.as_rows)
@@ -110,7 +111,7 @@ def _attention(node: Node) -> tuple[Value, ...]:
         result, weights = mask.zero_hidden_rows(result), mask.zero_hidden_rows(weights)
     result = graph.cast(result, dtype)
     if len(node.input().shape) == 3:
-        result = emit("permute_dims", result, _SWAP_HEADS_AND_POSITIONS)
+        result = emit("permute_dims", result, SWAP_HEADS_AND_POSITIONS)
         result = graph.respell(result, (batch, queries, heads * value.shape[3]))
     shown = (scores, capped, biased, weights)[node.choice("qk_matmul_output_mode", range(4))]
     return result, key, value, graph.cast(shown, dtype)

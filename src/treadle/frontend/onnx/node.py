@@ -15,16 +15,16 @@ from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.builder.containers import Container
 from treadle.frontend.builder.data import MOST_INTEGERS
 from treadle.frontend.builder.emitter import NotConstant
-from treadle.frontend.onnx.functions import OLDEST_OPSET, opset_refusal
+from treadle.frontend.onnx.functions import DEFAULT_DOMAINS, OLDEST_OPSET, opset_refusal
 from treadle.ir.expr import ZERO, Const, Expr
 from treadle.ir.graph import Constant, Value
 
 if TYPE_CHECKING:
     from treadle.frontend.onnx.scope import Scope
 
-Converter = TypeVar("Converter", bound="Callable[[Node], Value | Sequence[Value]]")
+Converter = TypeVar("Converter", bound="Callable[[Node], Value | Sequence[Value | None]]")
 
-CONVERTERS: dict[str, Callable[[Node], Value | Sequence[Value]]] = {}
+CONVERTERS: dict[str, Callable[[Node], Value | Sequence[Value | None]]] = {}
 """For each operator of the default domain, the function that gives the results of a node."""
 
 _EARLIEST_OPSETS = {"LayerNormalization": 17}
@@ -32,9 +32,9 @@ _EARLIEST_OPSETS = {"LayerNormalization": 17}
 
 _FLAGS = frozenset(
     """align_corners allowzero antialias ceil_mode center_point_box count_include_pad detect_negative detect_positive
-    exclude_outside exclusive fmod input_forget interleaved inverse is_causal keepdims largest layout new_axis
-    noop_with_empty_axes onesided periodic reverse saturate select_last_index sorted storage_order training_mode
-    upper""".split()  # noqa: SIM905
+    do_rotary exclude_outside exclusive fmod input_forget interleaved inverse is_causal keepdims largest layout new_axis
+    noop_with_empty_axes onesided periodic reverse rotary_interleaved saturate select_last_index sorted storage_order
+    training_mode upper""".split()  # noqa: SIM905
 )
 """Attributes that ONNX defines only for 0 and 1. Runtimes disagree about any other number."""
 
@@ -60,6 +60,36 @@ class _Schema:
     required: frozenset[str]
     inputs: range
     input_names: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Extension:
+    """An operator that ONNX has no schema for. Its converter gives None for a result that it cannot compute."""
+
+    schema: _Schema
+    converter: Callable[[Node], Value | Sequence[Value | None]]
+
+
+_EXTENSIONS: dict[tuple[str, str], Extension] = {}
+
+
+def converts_extension(
+    domain: str, op_type: str, inputs: str, optional: str = "", **defaults: float
+) -> Callable[[Converter], Converter]:
+    """Takes the names of the inputs that are always listed and of the rest, and each attribute's default."""
+    types = {name: AttributeProto.FLOAT if isinstance(x, float) else AttributeProto.INT for name, x in defaults.items()}
+    names = f"{inputs} {optional}".split()
+    schema = _Schema(types, defaults, frozenset(), range(len(inputs.split()), len(names) + 1), names)
+
+    def register(converter: Converter) -> Converter:
+        _EXTENSIONS[domain, op_type] = Extension(schema, converter)
+        return converter
+
+    return register
+
+
+def extension_of(proto: NodeProto) -> Extension | None:
+    return _EXTENSIONS.get(("" if proto.domain in DEFAULT_DOMAINS else proto.domain, proto.op_type))
 
 
 @cache
@@ -93,12 +123,14 @@ class Node:
         opset = scope.opset or 0
         self.op_type, self.opset, self.outputs = proto.op_type, opset, list(proto.output)
         self.scope, self.graph, self.emit, self.model = scope, scope.graph, scope.graph.emit, scope.model
-        self._schema, self._inputs = _schema(proto.op_type, opset), inputs
+        extension, self._inputs = extension_of(proto), inputs
+        self._schema = extension.schema if extension else _schema(proto.op_type, opset)
         if len(inputs) not in self._schema.inputs:
-            raise ModelError(f"in opset {opset} it cannot have {len(inputs)} input(s)")
+            raise ModelError(f"{'' if extension else f'in opset {opset} '}it cannot have {len(inputs)} input(s)")
         for attribute in proto.attribute:
             if attribute.name not in self._schema.attribute_types:
-                raise UnsupportedError(f"the attribute {attribute.name!r} is not one that opset {opset} gives it")
+                reason = "supported" if extension else f"one that opset {opset} gives it"
+                raise UnsupportedError(f"the attribute {attribute.name!r} is not {reason}")
             if attribute.type != int(self._schema.attribute_types[attribute.name]) or attribute.ref_attr_name:
                 raise ModelError(f"the attribute {attribute.name!r} is of the wrong type")
         self._attributes = {attribute.name: attribute_value(attribute) for attribute in proto.attribute}
@@ -139,7 +171,7 @@ class Node:
     def anything(self, position: int = 0) -> Value:
         """An input that may be a tensor, a sequence or an optional."""
         if position >= len(self._inputs) or (value := self._inputs[position]) is None:
-            raise ModelError(f"its input {self._input_name(position)} is missing")
+            raise ModelError(f"its input {self.input_name(position)} is missing")
         return value
 
     def optional(self, position: int) -> Value | None:
@@ -147,26 +179,26 @@ class Node:
 
     def input(self, position: int = 0) -> Value:
         if isinstance(value := self.anything(position), Container):
-            raise ModelError(f"its input {self._input_name(position)} must be a tensor")
+            raise ModelError(f"its input {self.input_name(position)} must be a tensor")
         return value
 
     @property
     def inputs(self) -> list[Value]:
         return [self.input(position) for position in range(len(self._inputs))]
 
-    def _input_name(self, position: int) -> str:
+    def input_name(self, position: int) -> str:
         names = self._schema.input_names
         return repr(names[min(position, len(names) - 1)])
 
     def _not_known(self, position: int, what: str) -> UnsupportedError:
         inputs = self.graph.inputs_behind(self.input(position))
-        return NotConstant(f"its input {self._input_name(position)} must {what}", inputs)
+        return NotConstant(f"its input {self.input_name(position)} must {what}", inputs)
 
     def integers(self, position: int) -> list[Expr]:
         """The elements of an integer input. Any that hold data must go through `graph.size` or `graph.scalar`."""
         value = self.input(position)
         if value.dtype not in dt.INTEGERS:
-            raise ModelError(f"its input {self._input_name(position)} must hold integers, not {value.dtype}")
+            raise ModelError(f"its input {self.input_name(position)} must hold integers, not {value.dtype}")
         if (elements := self.graph.integers(value)) is None:
             raise self._not_known(position, f"have a fixed number of elements, and at most {MOST_INTEGERS}")
         return elements
@@ -202,7 +234,7 @@ class Node:
 
     def _only(self, position: int, elements: Sequence[Any]) -> Any:
         if len(elements) != 1:
-            raise ModelError(f"its input {self._input_name(position)} must have one element, not {len(elements)}")
+            raise ModelError(f"its input {self.input_name(position)} must have one element, not {len(elements)}")
         return elements[0]
 
     def axes(self, position: int, since: int) -> list[int] | None:

@@ -103,7 +103,7 @@ def _lrn(node: Node) -> Value:
     )
 
 
-def _normalized_rows(node: Node, op: str) -> tuple[Value, list[int]]:
+def normalized_rows(node: Node, op: str) -> tuple[Value, list[int]]:
     """The result of a normalisation over the last axes, and those axes."""
     node.choice("stash_type", (1,))
     x, epsilon = node.input(), node.attribute("epsilon")
@@ -119,12 +119,12 @@ def _normalized_rows(node: Node, op: str) -> tuple[Value, list[int]]:
 
 @converts("RMSNormalization")
 def _rms_normalization(node: Node) -> Value:
-    return _normalized_rows(node, "nn.rms_norm")[0]
+    return normalized_rows(node, "nn.rms_norm")[0]
 
 
 @converts("LayerNormalization")
 def _layer_normalization(node: Node) -> tuple[Value, ...]:
-    result, axes = _normalized_rows(node, "nn.layer_norm")
+    result, axes = normalized_rows(node, "nn.layer_norm")
     if not any(node.outputs[1:]):
         return (result,)
     x = node.graph.cast(node.input(), "float32")

@@ -16,7 +16,7 @@ from treadle.frontend.onnx.custom import definition_of
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.functions import default_opset, instantiated, standard_body
 from treadle.frontend.onnx.kernels import call_definition
-from treadle.frontend.onnx.node import CONVERTERS, InvalidOperands, Node
+from treadle.frontend.onnx.node import CONVERTERS, InvalidOperands, Node, extension_of
 from treadle.frontend.onnx.ordering import label, names_read, needed, producers_of
 from treadle.ir.graph import TensorType, Value
 
@@ -97,11 +97,12 @@ class Scope:
 
     def _standard(self, proto: NodeProto, inputs: Sequence[Value | None], used: Collection[str]) -> Mapping[str, Value]:
         node = Node(proto, inputs, self)
-        if proto.op_type not in CONVERTERS:
+        converter = extension.converter if (extension := extension_of(proto)) else CONVERTERS.get(proto.op_type)
+        if converter is None:
             body = standard_body(proto, node.opset, inputs)
             return self._call(body, proto, inputs, used, self.graph.builder.sources[0])
         try:
-            result = CONVERTERS[proto.op_type](node)
+            result = converter(node)
         except ModelError as error:
             if any(each.HasField("g") or each.HasField("t") for each in proto.attribute):
                 raise  # the fault may lie in the graph or the tensor that it holds
@@ -126,7 +127,9 @@ class Scope:
         return dict(zip(wanted, inner._convert_needed(instantiated(function, call), list(wanted.values()))))
 
 
-def _by_name(node: NodeProto, results: Sequence[Value], used: Collection[str]) -> dict[str, Value]:
+def _by_name(node: NodeProto, results: Sequence[Value | None], used: Collection[str]) -> dict[str, Value]:
     if beyond := [name for name in node.output[len(results) :] if name in used]:
         raise UnsupportedError(f"its output {beyond[0]!r} is used, but only its first {len(results)} can be computed")
-    return {name: value for name, value in zip(node.output, results) if name}
+    if lacking := [name for name, value in zip(node.output, results) if name in used and name and value is None]:
+        raise UnsupportedError(f"its output {lacking[0]!r} is used, but cannot be computed")
+    return {name: value for name, value in zip(node.output, results) if name and value}

@@ -12,7 +12,7 @@ from treadle.frontend.missing import missing_operators
 from treadle.frontend.onnx.custom import definition_of
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.functions import DEFAULT_DOMAINS, default_opset, has_standard_body
-from treadle.frontend.onnx.node import CONVERTERS
+from treadle.frontend.onnx.node import CONVERTERS, extension_of
 from treadle.frontend.onnx.ordering import label, subgraphs
 
 DEEPEST_NESTING, MOST_NODES = 32, 1_000_000
@@ -44,6 +44,8 @@ def require_supported(model: ModelFile, nodes: Sequence[NodeProto], opset: int |
                 opset = default_opset(function.opset_import) or opset
                 function_sizes[key] = sum(size(inner, opset, depth + 1) for inner in function.node)
             return count + function_sizes[key]
+        if extension_of(node):
+            return count
         if node.domain not in DEFAULT_DOMAINS:
             missing.setdefault(f"{node.domain}.{node.op_type}", []).append(label(node))
         elif opset is None:

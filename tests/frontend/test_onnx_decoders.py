@@ -92,6 +92,7 @@ def test_a_prompt_that_is_padded_on_the_right():
     assert_same((found[0], found[1, :4], *presents), [wanted[0], wanted[1, :4], *others])
 
 
+@pytest.mark.slow
 def test_one_compile_serves_a_prompt_in_pieces_and_each_token_after_it():
     model, _ = grouped(3, 5, [8, 8], do_rotary=1)
     for each in model.graph.input[:5]:

@@ -168,7 +168,11 @@ def replaced_in(stmt: Stmt, changes: Mapping[Stmt, Body]) -> Body:
     return replaced(PrimFunc((), (stmt,)), changes).body
 
 
-def unused_name(func: PrimFunc, hint: str) -> str:
-    """A name that no block and no buffer has."""
+def unused_names(func: PrimFunc) -> NameSupply:
+    """Names that no block and no buffer has."""
     named = (stmt.buffer if isinstance(stmt, Allocate) else stmt for stmt in statements(func.body))
-    return NameSupply(each.name for each in (*func.buffers, *named) if isinstance(each, Block | Buffer)).fresh(hint)
+    return NameSupply(each.name for each in (*func.buffers, *named) if isinstance(each, Block | Buffer))
+
+
+def unused_name(func: PrimFunc, hint: str) -> str:
+    return unused_names(func).fresh(hint)

@@ -13,20 +13,38 @@ from treadle.ops.axes import with_new_item
 from treadle.ops.masking import Band
 from treadle.ops.slicing import BEYOND_ANY_SIZE
 
-SWAP_HEADS_AND_POSITIONS = (0, 2, 1, 3)
+_SWAP_HEADS_AND_POSITIONS = (0, 2, 1, 3)
 
 
-def _split_heads(node: Node, x: Value, attribute: str) -> Value:
+def _split_heads(node: Node, x: Value, heads: Expr) -> Value:
     """[batch, positions, heads * features] as [batch, positions, heads, features]."""
-    heads = node.attribute(attribute, 0)
-    if len(x.shape) != 3 or heads < 1:
-        raise ModelError(f"a tensor of shape {list(x.shape)} must have rank 4, or rank 3 and a positive {attribute}")
     return node.graph.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
 
 
-def _by_head(node: Node, x: Value, attribute: str) -> Value:
+def by_head(node: Node, x: Value, heads: Expr) -> Value:
+    """[batch, positions, heads * features] as [batch, heads, positions, features]."""
+    if len(x.shape) != 3:
+        raise ModelError(f"expected a tensor of [batch, length, hidden size], not of shape {list(x.shape)}")
+    return node.emit("permute_dims", _split_heads(node, x, heads), _SWAP_HEADS_AND_POSITIONS)
+
+
+def by_position(node: Node, x: Value) -> Value:
+    """The way back."""
+    (batch, heads, length, features), swapped = x.shape, node.emit("permute_dims", x, _SWAP_HEADS_AND_POSITIONS)
+    return node.graph.respell(swapped, (batch, length, heads * features))
+
+
+def _head_count(node: Node, x: Value, attribute: str) -> Expr:
+    """Of a tensor that has no axis for its heads."""
+    heads = node.attribute(attribute, 0)
+    if len(x.shape) != 3 or heads < 1:
+        raise ModelError(f"a tensor of shape {list(x.shape)} must have rank 4, or rank 3 and a positive {attribute}")
+    return as_index(heads)
+
+
+def _with_heads(node: Node, x: Value, attribute: str) -> Value:
     if len(x.shape) != 4:
-        return node.emit("permute_dims", _split_heads(node, x, attribute), SWAP_HEADS_AND_POSITIONS)
+        return by_head(node, x, _head_count(node, x, attribute))
     if heads := node.attribute(attribute):
         node.graph.agree(x.shape[1], as_index(heads))
     return x
@@ -91,8 +109,8 @@ def _attention(node: Node) -> tuple[Value, ...]:
     emit, graph, dtype = node.emit, node.graph, node.input().dtype
     if (node.optional(4) is None) != (node.optional(5) is None):
         raise ModelError("it needs both past_key and past_value, or neither")
-    query = _by_head(node, node.input(0), "q_num_heads")
-    key, value = (_by_head(node, node.input(position), "kv_num_heads") for position in (1, 2))
+    query = _with_heads(node, node.input(0), "q_num_heads")
+    key, value = (_with_heads(node, node.input(position), "kv_num_heads") for position in (1, 2))
     (batch, heads, queries, features), groups, wide = query.shape, key.shape[1], dt.accumulator(dtype)
     if node.optional(4) is not None:
         key, value = graph.concat([node.input(4), key], 2), graph.concat([node.input(5), value], 2)
@@ -111,8 +129,7 @@ def _attention(node: Node) -> tuple[Value, ...]:
         result, weights = mask.zero_hidden_rows(result), mask.zero_hidden_rows(weights)
     result = graph.cast(result, dtype)
     if len(node.input().shape) == 3:
-        result = emit("permute_dims", result, SWAP_HEADS_AND_POSITIONS)
-        result = graph.respell(result, (batch, queries, heads * value.shape[3]))
+        result = by_position(node, result)
     shown = (scores, capped, biased, weights)[node.choice("qk_matmul_output_mode", range(4))]
     return result, key, value, graph.cast(shown, dtype)
 
@@ -121,7 +138,7 @@ def _attention(node: Node) -> tuple[Value, ...]:
 def _rotary_embedding(node: Node) -> Value:
     x, positions = node.input(), node.optional(3)
     node.ignore("num_heads")
-    heads = x if len(x.shape) == 4 else _split_heads(node, x, "num_heads")
+    heads = x if len(x.shape) == 4 else _split_heads(node, x, _head_count(node, x, "num_heads"))
     head_axis, half = 1 if heads is x else 2, as_index(node.attribute("rotary_embedding_dim") or heads.shape[3]) // 2
     node.graph.require(half * 2 <= heads.shape[3], "cannot rotate {0} of {1} features", half * 2, heads.shape[3])
 

@@ -5,7 +5,7 @@ from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.builder.attention import HeadGroups, attention_mask
 from treadle.frontend.builder.folding import scalar
 from treadle.frontend.builder.movement import split, stretched
-from treadle.frontend.onnx.attention import SWAP_HEADS_AND_POSITIONS, attention_scores
+from treadle.frontend.onnx.attention import attention_scores, by_head, by_position
 from treadle.frontend.onnx.node import Node, converts_extension
 from treadle.frontend.onnx.reductions import normalized_rows
 from treadle.frontend.onnx.runtime_operators import DOMAIN
@@ -47,19 +47,6 @@ def _rotated(node: Node, heads: Value, positions: Value, caches: tuple[Value, Va
     return node.emit("nn.rotary_embedding", heads, *angles, interleaved=interleaved)
 
 
-def _by_head(node: Node, x: Value, heads: Expr) -> Value:
-    """[batch, length, heads * features] as [batch, heads, length, features]."""
-    if len(x.shape) != 3:
-        raise ModelError(f"expected a tensor of [batch, length, hidden size], not of shape {list(x.shape)}")
-    by_position = node.graph.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
-    return node.emit("permute_dims", by_position, SWAP_HEADS_AND_POSITIONS)
-
-
-def _by_position(node: Node, x: Value) -> Value:
-    batch, heads, length, features = x.shape
-    return node.graph.respell(node.emit("permute_dims", x, SWAP_HEADS_AND_POSITIONS), (batch, length, heads * features))
-
-
 @converts_extension(
     DOMAIN,
     "RotaryEmbedding",
@@ -77,7 +64,7 @@ def _rotary_embedding(node: Node) -> Value:
     count, rotated = node.attribute("num_heads"), node.attribute("rotary_embedding_dim")
     if len(cos.shape) != 2 or len(x.shape) not in (3, 4) or min(count, rotated) < 0 or (rotated and not count):
         raise ModelError("it takes a tensor of rank 3 or 4 and two matrices, and rotary_embedding_dim needs num_heads")
-    heads = x if len(x.shape) == 4 else _by_head(node, x, as_index(count or x.shape[2] // (cos.shape[1] * 2)))
+    heads = x if len(x.shape) == 4 else by_head(node, x, as_index(count or x.shape[2] // (cos.shape[1] * 2)))
     graph.agree(cos.shape[1] * 2, as_index(rotated or heads.shape[3]))
     batch, _, length, _ = heads.shape
     if len(positions.shape) < 2:  # the first of a run
@@ -86,16 +73,16 @@ def _rotary_embedding(node: Node) -> Value:
     else:
         positions = graph.shaped(positions, (batch, length))
     result = _rotated(node, heads, positions, (cos, sin), bool(node.attribute("interleaved")))
-    return result if heads is x else graph.respell(_by_position(node, result), x.shape)
+    return result if heads is x else graph.respell(by_position(node, result), x.shape)
 
 
 def _projections(node: Node, heads: Expr, groups: Expr) -> list[Value]:
     """Queries, keys and values by head. With no key, the first input has all three."""
     if node.has_input(1) or node.has_input(2):
-        query, key, value = (_by_head(node, node.input(n), count) for n, count in enumerate((heads, groups, groups)))
+        query, key, value = (by_head(node, node.input(n), count) for n, count in enumerate((heads, groups, groups)))
         shape = (query.shape[0], groups, *query.shape[2:])
         return [query, node.graph.shaped(key, shape), node.graph.shaped(value, shape)]
-    return split(node.graph, _by_head(node, node.input(), heads + groups * 2), 1, [heads, groups, groups])
+    return split(node.graph, by_head(node, node.input(), heads + groups * 2), 1, [heads, groups, groups])
 
 
 def _below(node: Node, x: Value, limit: Expr) -> Value:
@@ -181,4 +168,4 @@ def _group_query_attention(node: Node) -> tuple[Value, ...]:
     mask = attention_mask(graph, (batch, heads, length, key.shape[2]), wide, [visible], group=shared.size)
     weights = emit("nn.softmax", mask.on_scores(scores, shared.as_rows))
     result = mask.on_values(lambda kept: shared.as_heads(emit("matmul", weights, kept, out_dtype=wide)), value)
-    return _by_position(node, graph.cast(mask.zero_hidden_rows(result), dtype)), key, value
+    return by_position(node, graph.cast(mask.zero_hidden_rows(result), dtype)), key, value

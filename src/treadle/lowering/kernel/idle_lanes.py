@@ -1,5 +1,7 @@
 """Letting the lanes past the edge of a register tile compute. A guard would cost a blend for each multiply-add."""
 
+from collections import Counter
+
 from treadle.analysis.structure import has_effects
 from treadle.arith.analyzer import Analyzer, negate
 from treadle.ir.expr import ZERO, Buffer, Const, Expr, Load, Var, select, static
@@ -11,7 +13,7 @@ _LANE = Var("lane")
 
 def unguard_idle_lanes(body: Body, analyzer: Analyzer, tiles: frozenset[Buffer] = frozenset()) -> Body:
     """If every store to a tile skips the same lanes, nothing can read those, so only the inputs need the guard."""
-    tiles |= {stmt.buffer for stmt in body if isinstance(stmt, Allocate) and _has_idle_lanes(body, stmt.buffer)}
+    tiles |= _with_idle_lanes(body)
     return tuple(_unguarded(stmt, analyzer, tiles) for stmt in body)
 
 
@@ -28,16 +30,21 @@ def _unguarded(stmt: Stmt, analyzer: Analyzer, tiles: frozenset[Buffer]) -> Stmt
     return map_bodies(stmt, lambda body: unguard_idle_lanes(body, analyzer, tiles))
 
 
-def _has_idle_lanes(body: Body, tile: Buffer) -> bool:
-    """Whether each store to it is under one guard, which picks the same lanes for as long as the tile lives."""
-    if not tile.shape or (static(tile.shape[-1]) or 0) < 2:
-        return False
-    inside = list(walk(body))
-    loops = ((stmt, found) for stmt in inside if isinstance(stmt, For) and (found := _guarded_store(stmt)))
-    guards = [substitute(guard, {loop.var: _LANE}) for loop, (guard, store) in loops if store.buffer is tile]
-    if len(set(guards)) != 1 or len(guards) != sum(isinstance(x, Store) and x.buffer is tile for x in inside):
-        return False
-    return guards[0].vars.isdisjoint(stmt.var for stmt in inside if isinstance(stmt, For | Let))
+def _with_idle_lanes(body: Body) -> set[Buffer]:
+    """The body's own tiles whose stores are all under one guard, which picks the same lanes while the tile lives."""
+    allocated = (stmt.buffer for stmt in body if isinstance(stmt, Allocate) and stmt.buffer.shape)
+    guards: dict[Buffer, list[Expr]] = {tile: [] for tile in allocated if (static(tile.shape[-1]) or 0) >= 2}
+    inside = list(walk(body)) if guards else []
+    for loop in inside:
+        if isinstance(loop, For) and (found := _guarded_store(loop)) and found[1].buffer in guards:
+            guards[found[1].buffer].append(substitute(found[0], {loop.var: _LANE}))
+    stores = Counter(stmt.buffer for stmt in inside if isinstance(stmt, Store))
+    varying = {stmt.var for stmt in inside if isinstance(stmt, For | Let)}
+    return {
+        tile
+        for tile, own in guards.items()
+        if len(set(own)) == 1 and len(own) == stores[tile] and own[0].vars.isdisjoint(varying)
+    }
 
 
 def _guarded_store(loop: For) -> tuple[Expr, Store] | None:

@@ -66,8 +66,11 @@ def _chain(ctx: Context, second: BlockRV) -> tuple[BlockRV, BlockRV] | None:
     first = next((stage for stage in reversed(stages) if _is_plain(ctx, stage)), None)
     if first is None or not any(ctx.block(stage).init for stage in stages[stages.index(first) + 1 :]):
         return None
-    leading = ([axis.extent for axis in ctx.block(each).axes[:-2]] for each in (first, second))
-    return (first, weights) if same(*leading) else None
+    return (first, weights) if _have_same_rows(ctx, first, second) else None
+
+
+def _have_same_rows(ctx: Context, first: BlockRV, second: BlockRV) -> bool:
+    return same(*([axis.extent for axis in ctx.block(each).axes[:-2]] for each in (first, second)))
 
 
 def _softmax_between(ctx: Context, second: BlockRV) -> Attention | None:
@@ -78,8 +81,8 @@ def _softmax_between(ctx: Context, second: BlockRV) -> Attention | None:
     for stage in (stage for stage in reversed(ctx.pending) if not wanted.isdisjoint(ctx.outputs(stage))):
         block = ctx.block(stage)
         if gemm_of(block):
-            leading = ([axis.extent for axis in each.axes[:-2]] for each in (block, ctx.block(second)))
-            return Attention(stage, maximum, second) if maximum and _is_plain(ctx, stage) and same(*leading) else None
+            fits = _is_plain(ctx, stage) and _have_same_rows(ctx, stage, second)
+            return Attention(stage, maximum, second) if maximum and fits else None
         maximum = stage if (fold := accumulation(block)) and fold.op == "max" else maximum
         wanted.update(load.buffer for load in block_loads(block))
     return None

@@ -64,7 +64,8 @@ def matmul(ctx: Context, handle: BlockRV) -> None:
 
     with section(sch, "Fetch ahead, and share the tasks among threads."):
         shared = _prefetch(ctx, handle, nest, task, list(packers) if plan.prefetch else [])
-        share_among_threads(ctx, shared if threaded else nest.block * plan.shares_blocks)
+        if threaded or plan.shares_blocks:
+            share_among_threads(ctx, shared if threaded else nest.block)
 
 
 def multiply_in_place(ctx: Context, handle: BlockRV, tile: Tile, **options: Any) -> LoopRV | None:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from treadle.analysis.accesses import footprint
 from treadle.analysis.structure import contraction, sole_store
 from treadle.arith.analyzer import simplify
 from treadle.errors import ScheduleError
@@ -24,6 +23,7 @@ from treadle.schedules.epilogues import epilogue_of
 from treadle.schedules.inlining import source_of
 from treadle.schedules.steps import accumulate_in_registers
 from treadle.schedules.steps.gemm import Gemm, require_gemm
+from treadle.schedules.steps.loops import loop_along
 from treadle.schedules.steps.outline import section, split
 from treadle.schedules.steps.panels import can_pack
 from treadle.schedules.steps.tiling import Tile
@@ -135,7 +135,8 @@ def _schedule_online_attention(ctx: Context, found: Attention) -> bool:
         *heads, row, _ = sch.get_loops(stages.running[0])
         if simplify(ctx.extent(row) % plan.multiple) is not ZERO:
             for stage in (*stages.before_running, stages.running[0], found.weigher):
-                sch.round_up(_loop_of_queries(ctx, stage), plan.multiple)
+                # By now, the queries are the last dimension of each stage's result.
+                sch.round_up(loop_along(sch, stage, -1) or sch.get_loops(stage)[-1], plan.multiple)
 
     with section(sch, "A task takes a chunk of queries. Each of its panels goes through all the stages of a tile."):
         panel, lane = split(sch, row, plan.scores.named[1], "panel", "lane")
@@ -282,11 +283,3 @@ def _pack_masks(ctx: Context, scores: BlockRV, width: int) -> None:
     for load in {x.buffer: x for x in block_loads(block) if stride(x, query) not in (0, 1)}.values():
         if can_pack(load, query):
             fill_operand(ctx, pack_operand(ctx, scores, load, width, batched=True), load)
-
-
-def _loop_of_queries(ctx: Context, stage: BlockRV) -> LoopRV:
-    """By now, they are the last dimension of each stage's result."""
-    block, loops = ctx.block(stage), ctx.sch.get_loops(stage)
-    last = footprint(block).writes(ctx.outputs(stage)[0])[0].indices[-1]
-    value = next((axis.value for axis in block.axes if axis.var is last), None)
-    return next((loop for loop in loops if loop.var is value), loops[-1])

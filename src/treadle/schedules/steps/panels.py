@@ -8,9 +8,8 @@ from treadle.analysis.structure import load_at, sole_store
 from treadle.errors import ScheduleError
 from treadle.ir.expr import ZERO, Expr, Load, Var, static
 from treadle.ir.stmt import AxisKind, Block
-from treadle.ir.visit import same
 from treadle.schedules.context import block_loads, is_far_apart, moving_axes, size, stride
-from treadle.schedules.steps.loops import fused
+from treadle.schedules.steps.loops import fused, loop_along
 from treadle.schedules.steps.outline import public_step, statement_of
 from treadle.scheduling.handles import BlockLike, BlockRV, LoopRV
 from treadle.scheduling.schedule import BaseSchedule
@@ -64,20 +63,11 @@ def pack(
         return [*(old[n] for n in outer), *groups, within // width, *steps, within % width, *side_by_side]
 
     packer = stage or sch.cache_read(block, index, "global", [block])
-    if load.buffer.shape[across].vars and depth == 1 and not group:
-        _pad_last_panel(sch, packer, across, width)
+    if load.buffer.shape[across].vars and depth == 1 and not group and (columns := loop_along(sch, packer, across)):
+        with suppress(ScheduleError):  # pads the last panel: on some CPUs a masked store costs as much as twenty others
+            sch.round_up(columns, width)
     sch.transform_layout(packer, ("write", 0), panels)
     return packer
-
-
-def _pad_last_panel(sch: BaseSchedule, packer: BlockRV, dimension: int, width: int) -> None:
-    """With zeros, since on some CPUs a masked store costs as much as twenty others."""
-    block = statement_of(sch, packer)
-    store = sole_store(block)
-    values = [axis.value for axis in block.axes if store and axis.var is store.indices[dimension]]
-    for loop in (loop for loop in sch.get_loops(packer) if same([loop.var], values)):
-        with suppress(ScheduleError):
-            sch.round_up(loop, width)
 
 
 @public_step

@@ -13,6 +13,7 @@ from treadle.analysis.structure import has_effects, is_hint, loads_in
 from treadle.interpreter.scalars import operation, scalar
 from treadle.ir.expr import (
     FALSE,
+    INTEGER_DIVISIONS,
     Binary,
     Buffer,
     Call,
@@ -29,8 +30,6 @@ from treadle.ir.expr import (
 from treadle.ir.stmt import Block, For, PrimFunc, Stmt, Store
 from treadle.ir.visit import expressions_in, map_operands, substitution, walk
 from treadle.scheduling.tree import Refusal, path_to
-
-_MAY_FAIL = ("//", "%", "truncdiv", "truncmod")
 
 
 class Premise(NamedTuple):
@@ -67,7 +66,9 @@ def _require_plain(func: PrimFunc, loop: For) -> None:
         if not (is_inner_block or isinstance(stmt, For | Store) or stmt in hints):
             raise Refusal(f"loop {loop.var.name} is among more than loops, blocks and stores", stmt)
     inside = footprint(func).inside(loop)
-    divides = any(isinstance(x, Binary) and x.op in _MAY_FAIL and not x.b.pure for x in expressions_in(loop.body))
+    divides = any(
+        isinstance(x, Binary) and x.op in INTEGER_DIVISIONS and not x.b.pure for x in expressions_in(loop.body)
+    )
     is_effective = has_effects(tuple(stmt for stmt in walk(loop.body) if isinstance(stmt, Store)))
     if divides or is_effective or not all(access.is_always_in_bounds for access in inside):
         raise Refusal(f"loop {loop.var.name} calls foreign code, or may fail at an index or a division", loop)

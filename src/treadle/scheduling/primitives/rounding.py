@@ -5,15 +5,26 @@ from dataclasses import replace
 from treadle.analysis.accesses import footprint
 from treadle.analysis.structure import has_effects
 from treadle.arith.analyzer import prove, simplify
-from treadle.ir.expr import TRUE, ZERO, Binary, Buffer, Const, Expr, Load, Var, ceildiv, only_of_sizes, select
+from treadle.ir.expr import (
+    INTEGER_DIVISIONS,
+    TRUE,
+    ZERO,
+    Binary,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Var,
+    ceildiv,
+    only_of_sizes,
+    select,
+)
 from treadle.ir.stmt import Block, For, LoopKind, PrimFunc, Stmt, Store
 from treadle.ir.visit import bottom_up, expressions_in, map_expressions, map_statements, walk
 from treadle.scheduling.handles import LoopRV
 from treadle.scheduling.primitives.layout import require_plain_accesses, with_layout
 from treadle.scheduling.state import ScheduleState
 from treadle.scheduling.tree import Refusal, blocks, path_to, replaced
-
-_MAY_FAIL = ("//", "%", "truncdiv", "truncmod")
 
 
 def round_up(state: ScheduleState, loop: LoopRV, multiple: int) -> None:
@@ -78,7 +89,7 @@ def _require_harmless(func: PrimFunc, loop: For) -> None:
         if not (is_loop or is_block or isinstance(stmt, Store)):
             advice = "Round a loop up before splitting it, or moving blocks into it."
             raise Refusal(f"loop {loop.var.name} holds more than plain loops, blocks and stores", stmt, advice)
-    divisors = (x.b for x in expressions_in(loop.body) if isinstance(x, Binary) and x.op in _MAY_FAIL)
+    divisors = (x.b for x in expressions_in(loop.body) if isinstance(x, Binary) and x.op in INTEGER_DIVISIONS)
     is_indirect = any(not index.pure for access in footprint(func).inside(loop) for index in access.indices)
     if has_effects(loop.body) or is_indirect or not all(map(only_of_sizes, divisors)):
         raise Refusal(f"loop {loop.var.name} calls foreign code, or indexes or divides by data", loop)

@@ -9,14 +9,13 @@ import numpy as np
 from treadle.analysis.accesses import footprint
 from treadle.arith.analyzer import simplify
 from treadle.ir.expr import ZERO, Buffer, Const, Expr, Load, Var, call, cast, ceildiv, maximum, minimum, select, static
-from treadle.ir.names import NameSupply
-from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, Body, For, PrimFunc, Store
+from treadle.ir.stmt import Axis, AxisKind, Block, Body, For, PrimFunc, Store
 from treadle.ir.visit import nest, substitute, substitution, with_fresh_definitions
 from treadle.scheduling.handles import BlockLike, LoopRV
 from treadle.scheduling.legality.softmax import Reduction, Softmax, WeightedSum, softmax_of
 from treadle.scheduling.primitives.buffers import with_allocation, without_buffer
 from treadle.scheduling.state import ScheduleState
-from treadle.scheduling.tree import Refusal, blocks, replaced, statements
+from treadle.scheduling.tree import Refusal, replaced, unused_names
 
 _WIDE = "float64"
 """The type of the running sums, so that their error does not grow with the number of tiles."""
@@ -119,9 +118,7 @@ class _Rewrite:
     """The new stages. Their formulas share the variables `rows`, `tile` and `step`, which each block then renames."""
 
     def __init__(self, func: PrimFunc, softmax: Softmax, width: int) -> None:
-        self.func, self.softmax, self.buffers = func, softmax, list[Buffer]()
-        allocated = (stmt.buffer for stmt in statements(func.body) if isinstance(stmt, Allocate))
-        self.names = NameSupply([*(x.name for x in (*func.buffers, *allocated)), *(x.name for x in blocks(func.body))])
+        self.func, self.softmax, self.names, self.buffers = func, softmax, unused_names(func), list[Buffer]()
         self.rows, self.keys, self.dtype = softmax.maximum.axes, softmax.maximum.key, softmax.maximum.term.dtype
         self.width = min(width, static(self.keys.extent) or width)
         self.tile = Axis(Var("vtile"), simplify(ceildiv(self.keys.extent, self.width)), AxisKind.SPATIAL, ZERO)

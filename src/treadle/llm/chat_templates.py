@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
 
 from treadle.errors import InputError, ModelError
 
@@ -20,7 +21,7 @@ class ChatTemplate:
         extensions = [loopcontrols, _GenerationTag]
         sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         sandbox.filters["tojson"] = _to_json
-        functions = {"raise_exception": _refuse, "strftime_now": _now}
+        functions = {"raise_exception": _refuse, "strftime_now": _now, "dict": _dict, "namespace": _Namespace}
         try:
             self._template = sandbox.from_string(source, {**special_tokens, **functions})
         except Exception as error:  # compiling evaluates its constants, so it can raise anything
@@ -44,6 +45,25 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(Namespace):
+    """Jinja's own lets a template make an object with special attributes of its choice."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise SecurityError(f"a namespace may not have the attribute {name!r}")
+        super().__setitem__(name, value)
+
+
+def _dict(*args: Any, **kwargs: Any) -> dict:
+    """The class itself has methods that change their argument."""
+    return dict(*args, **kwargs)
 
 
 def _to_json(

@@ -2,11 +2,15 @@
 
 import json
 import string
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
 import numpy as np
+from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from treadle.llm.checkpoint import Vocabulary
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 SPECIAL_TOKENS = ("<s>", "<|im_start|>", "<|im_end|>")
@@ -145,3 +149,37 @@ def write_gguf(path, architecture, metadata, tensors, kind="F32", **options):
     writer.write_tensors_to_file()
     writer.close()
     return Path(path)
+
+
+def plain_gguf(path, metadata=(), tensors=(), architecture="llama", **options):
+    """A file that can be read but not run, made without transformers. A value of None removes its key."""
+    own = {
+        "block_count": 1,
+        "context_length": 512,
+        "embedding_length": 64,
+        "feed_forward_length": 96,
+        "attention.head_count": 4,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    values = {f"{architecture}.{key}": value for key, value in own.items()} | tokenizer_metadata() | dict(metadata)
+    values = {key: value for key, value in values.items() if value is not None}
+    return write_gguf(path, architecture, values, {"token_embd.weight": plain_embedding(), **dict(tensors)}, **options)
+
+
+def plain_folder(path, settings=(), tensors=()):
+    """The same as a folder."""
+    path.mkdir()
+    config = {"model_type": "llama", "tie_word_embeddings": True, **SIZES, **dict(settings)}
+    (path / "config.json").write_text(json.dumps(config))
+    save_file({"model.embed_tokens.weight": plain_embedding(), **dict(tensors)}, path / "model.safetensors")
+    tiny_tokenizer().save(str(path / "tokenizer.json"))
+    return path
+
+
+def plain_embedding():
+    return np.random.default_rng(0).standard_normal((VOCABULARY, 64), dtype="float32")
+
+
+def tiny_vocabulary(**changes):
+    special_tokens = {"bos_token": SPECIAL_TOKENS[BOS], "eos_token": SPECIAL_TOKENS[EOS]}
+    return replace(Vocabulary(tiny_tokenizer().to_str(), TEMPLATE, special_tokens, (EOS,)), **changes)

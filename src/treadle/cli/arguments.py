@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import NoReturn
 
-from treadle.cli import bench, cache, check, compile, demo, explore, export, run, show, tune
+from treadle.cli import bench, cache, chat, check, compile, demo, explore, export, run, show, tune
 from treadle.cli.flags import add_general_flags, add_model_flags
 from treadle.cli.terminal import UsageError
 
@@ -25,7 +25,7 @@ def make_parser() -> ArgumentParser:
         sub.set_defaults(action=action)
         for add_flags in flag_adders:
             add_flags(sub)
-        if action is not cache.cache:
+        if action not in (cache.cache, chat.chat):
             add_general_flags(sub, several_targets=action in (compile.compile, export.export))
 
     command(run.run, add_model_flags, run.add_flags)
@@ -36,6 +36,7 @@ def make_parser() -> ArgumentParser:
     command(check.check, add_model_flags, check.add_flags)
     command(tune.tune, add_model_flags, tune.add_flags)
     command(export.export, add_model_flags, export.add_flags)
+    command(chat.chat, chat.add_flags)
     command(cache.cache, cache.add_flags)
     command(demo.demo)
     return parser

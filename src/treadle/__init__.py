@@ -65,7 +65,7 @@ _HOMES = {
     "structural_equal": "ir.equality",
     "verify": "analysis.verifier",
 }
-_PACKAGES = ("onnx_backend", "ops", "schedules", "script", "te", "tir", "tune")
+_PACKAGES = ("llm", "onnx_backend", "ops", "schedules", "script", "te", "tir", "tune")
 
 __all__ = [
     "BlockBuilder", "InputError", "Model", "ModelError", "Module", "PerformanceWarning", "PrimFunc", "Schedule",

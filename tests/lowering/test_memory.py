@@ -37,7 +37,7 @@ def test_tensors_alive_together_never_overlap(seed):
                 lives.get(storage.get(arg, arg), set()).add(step)
         bindings.append(binding)
         values.append(binding.result)
-    plan = plan_memory(Graph((values[0],), tuple(bindings), (values[-1],), ("y",)))[None]
+    plan = plan_memory(Graph((values[0],), tuple(bindings), (values[-1],), ("y",)), {})[None]
     assert plan.offsets.keys() == lives.keys() - {storage.get(values[-1], values[-1])}
 
     for n in (0, 3, 5000):
@@ -60,4 +60,4 @@ def test_a_long_chain_needs_two_tensors():
     bindings = [launch(256, start)]
     for _ in range(10_000):
         bindings.append(launch(256, bindings[-1].result))
-    assert int(plan_memory(Graph((start,), tuple(bindings), (bindings[-1].result,), ("y",)))[None].size) == 2048
+    assert int(plan_memory(Graph((start,), tuple(bindings), (bindings[-1].result,), ("y",)), {})[None].size) == 2048

@@ -73,7 +73,7 @@ class Assembler:
 
     def write(self, file: IO[bytes], source_files: Mapping[str, str | None]) -> Artifact:
         writer = ArtifactWriter(file)
-        store = WeightStore(writer, len(self._reused.weights), self._reused.constants)
+        store = WeightStore(writer, len(self._reused.weights), self._reused.constants, self._scheduler.threads)
         kernels, units = self._store_weights(store)
 
         numbers: dict[Constant, int] = {}

@@ -5,14 +5,14 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, cast
 
 from treadle.driver import cache
-from treadle.driver.cache.keys import ModelEntry, model_entry
+from treadle.driver.cache.keys import ModelEntry, entry_for, model_entry
 from treadle.driver.extensions import Extensions
 from treadle.driver.garbage import collecting_seldom
 from treadle.driver.manifest import Manifest
@@ -32,6 +32,8 @@ from treadle.target import Target, as_target
 from treadle.target.precision import require_precision, warn_if_no_faster
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from treadle.ir.module import Module
     from treadle.ir.stmt import PrimFunc
     from treadle.schedules import Rule
@@ -94,16 +96,33 @@ def compile(
     if DEFINITIONS:  # a user's operators are not in the file, so the cache must go by the imported module
         model, shapes, outputs = as_module(model, shapes, outputs), None, None
     entry = model_entry(model, scheduler, shapes, outputs)
+    artifact = _cached(entry, lambda: _compile(model, scheduler, shapes, outputs, entry, progress or no_progress))
+    sources = sources_of(model, artifact.manifest["source_files"], database)
+    return Model(artifact, threads, sources=sources, extensions=extensions)
+
+
+@within_the_stack()
+@default_float_mode()
+def compile_lazily(
+    digest: str, make: Callable[[], Module], target: Target | str, threads: int | None, sources: Sequence[Path]
+) -> Model:
+    """`compile` of a module that is made only if the cache lacks it. `digest` stands for all that it depends on."""
+    scheduler = Scheduler(as_target(target), choose_threads(threads))
+    entry = entry_for(digest, scheduler)
+    artifact = _cached(entry, lambda: _compile(make(), scheduler, None, None, entry, no_progress))
+    return Model(artifact, scheduler.threads, sources=sources)
+
+
+def _cached(entry: ModelEntry | None, compile_anew: Callable[[], Artifact]) -> Artifact:
     artifact = entry.load() if entry and not is_recording() else None
     if artifact is None:
-        artifact = _compile(model, scheduler, shapes, outputs, entry, progress or no_progress)
+        artifact = compile_anew()
         if artifact.weights[0].nbytes > _LARGE_MODEL_BYTES:
             # The artifact stands alone, so the source's copy of the weights can go.
             gc.collect()
             release_free_memory()
     warn_of_slow_kernels(cast(Manifest, artifact.manifest))
-    sources = sources_of(model, artifact.manifest["source_files"], database)
-    return Model(artifact, threads, sources=sources, extensions=extensions)
+    return artifact
 
 
 def _as_function(source: Any, target: Any, shapes: Any, precision: str, outputs: Any) -> PrimFunc | None:

@@ -37,6 +37,8 @@ class Model:
     """Native code and its weights. It never changes, and any number of threads may call it at once.
 
     Each of `inputs` and `outputs` has a `name`, a `dtype` and a `shape`, in which a symbolic size is its name.
+    `state` has, for each output that only changes part of an input, that input. Given its array in `out`, a call
+    changes it in place.
     """
 
     def __init__(
@@ -55,6 +57,8 @@ class Model:
         self.precision: str = precision_of(artifact.manifest)
         signature = Signature.from_json(artifact.manifest["signature"])
         self.inputs, self.outputs = signature.inputs, signature.outputs
+        names = [parameter.name for parameter in signature.parameters]
+        self.state = {names[output]: names[source] for source, output in signature.updates}
         self._input_names = [parameter.name for parameter in self.inputs]
         self._input_set = set(self._input_names)
         self._output_names = [parameter.name for parameter in self.outputs]

@@ -11,7 +11,7 @@ from treadle.driver.backends import backend_for
 from treadle.driver.manifest import UnitRecord
 from treadle.driver.scheduling import Scheduler
 from treadle.ir.expr import Buffer
-from treadle.ir.graph import IN_PLACE
+from treadle.ir.graph import IN_PLACE, UPDATES
 from treadle.ir.stmt import PrimFunc
 from treadle.lowering.graph.host import host_for_func
 from treadle.lowering.kernel.hoist import Hoisted, hoist_constants, reversed_copy
@@ -85,8 +85,8 @@ def compile_unit(job: Job, scheduler: Scheduler, compiler: Executor) -> tuple[Un
     scheduled = sch.mod["main"]
     hoisted = hoist_constants(scheduled, constants)
     lowered = backend.lower(hoisted.kernel)
-    interface = PrimFunc(lowered.params, (), {"workspace": lowered.attrs["workspace"]})
-    interface = interface.with_attr(IN_PLACE, True) if func.attrs.get(IN_PLACE) else interface
+    attrs = {key: lowered.attrs[key] for key in ("workspace", IN_PLACE, UPDATES) if key in lowered.attrs}
+    interface = PrimFunc(lowered.params, (), attrs)
     record = unit_record(name, origin, constants, interface, sch.trace, report)
     unit = Unit(record, Code(compiler.submit(backend.translate({name: lowered}))), interface)
     return unit, _packing(hoisted, scheduled.buffers[: job.arg_count], scheduler.threads, compiler)

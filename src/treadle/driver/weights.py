@@ -21,8 +21,10 @@ from treadle.runtime.artifact import ArtifactWriter
 class WeightStore:
     """Writes one array of weights, the `segment`th of its model. The earlier ones hold what is `stored` already."""
 
-    def __init__(self, writer: ArtifactWriter, segment: int, stored: Mapping[Constant, ConstantRecord]) -> None:
-        self._writer, self._segment = writer, segment
+    def __init__(
+        self, writer: ArtifactWriter, segment: int, stored: Mapping[Constant, ConstantRecord], threads: int
+    ) -> None:
+        self._writer, self._segment, self._threads = writer, segment, threads
         self._records = dict(stored)
         self._packed: dict[tuple, list[Place]] = {}
 
@@ -45,7 +47,9 @@ class WeightStore:
 
     def _store_plain(self, constant: Constant) -> None:
         if constant not in self._records or "unpack" in self._records[constant]:
-            self._records[constant] = _describe(constant, self._add(constant.numpy()))
+            from treadle.driver.precomputing import elements_of
+
+            self._records[constant] = _describe(constant, self._add(elements_of(constant, self._threads)))
 
     def _pack(self, packing: Packing, args: Sequence[Value]) -> list[Place]:
         if packing.native is None:

@@ -49,6 +49,10 @@ def operation(expr: Expr) -> Callable[..., Any]:
             return lambda x: x.view(result)
         case Call("normal_bfloat16"):
             return lambda x: (x * (abs(x) >= np.finfo("float32").tiny)).astype(result)
+        case Call("same_address"):
+            return np.equal
+        case Call("dot_bytes"):
+            return _dot_bytes
         case Call(op) if op in DOT_INSTRUCTIONS:
             return lambda *args: sum(a.astype(result) * b.astype(result) for a, b in zip(*halves(args)))
         case Call("fma"):
@@ -59,6 +63,11 @@ def operation(expr: Expr) -> Callable[..., Any]:
             function = _NOT_NUMPYS.get(op) or getattr(np, op)
             return lambda *args: function(*(x.astype(np.float64) for x in args)).astype(result)[()]
     raise UnsupportedError(f"the interpreter cannot evaluate {expr}; compile the function with build instead")
+
+
+def _dot_bytes(*words: Any) -> Any:
+    pairs = ((a >> shift, b >> shift) for a, b in zip(*halves(words)) for shift in range(0, 32, 8))
+    return sum(a.astype("uint8").astype("int32") * b.astype("int8") for a, b in pairs)
 
 
 def _fma(a: float, b: float, c: float, is_final: bool) -> float:

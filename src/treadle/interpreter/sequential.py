@@ -14,7 +14,7 @@ from treadle.analysis.empty_sums import guard_empty_sums
 from treadle.errors import InputError, ScriptError, UnsupportedError
 from treadle.interpreter.arguments import bind, failure
 from treadle.interpreter.scalars import operation, scalar, undefined
-from treadle.ir.expr import TRUE, ZERO, Buffer, Call, Const, Expr, Load, Select, Var
+from treadle.ir.expr import TRUE, ZERO, Address, Buffer, Call, Const, Expr, Load, Select, Var
 from treadle.ir.indexing import strided_offset
 from treadle.ir.stmt import (
     Allocate,
@@ -122,6 +122,9 @@ class _Compiler:
         if isinstance(expr, Select):
             condition, then, otherwise = operands
             return lambda frame: then(frame) if condition(frame) else otherwise(frame)
+        if isinstance(expr, Address):
+            slot, place = self._slot(expr.buffer), self._place(expr.indices, operands)
+            return lambda frame: frame[slot].ctypes.data + int(np.dot(place(frame), frame[slot].strides))
         function = operation(expr)
         if len(operands) == 2:
             a, b = operands

@@ -335,6 +335,7 @@ class Call(Expr):
     """A built-in function: one of `FLOAT_FUNCTIONS` or `MULTIPLY_ADDS`, `neg`, `abs`, `not` (logical or bitwise), or
 
     - `reinterpret(x)`: the same bits as another type of the same width;
+    - `same_address(a, b)`: whether two addresses are one;
     - `call_extern(name, *args)`: a C function;
     - `prefetch(address, bytes)`: a hint that the memory `bytes` past `address` is read soon. It may lie anywhere;
     - `call_kernel(name, workspace, *args)`: in a host function, another function of the program;
@@ -598,6 +599,12 @@ def reinterpret(value: Expr, dtype: str) -> Expr:
     if "bool" in (dtype, value.dtype) or dt.BITS[dtype] != dt.BITS.get(value.dtype):
         raise ScriptError(f"cannot reinterpret {value.dtype} as {dtype}: they must be numbers of one width")
     return value if value.dtype == dtype else Call("reinterpret", (value,), dtype)
+
+
+def same_address(a: Any, b: Any) -> Expr:
+    if not (isinstance(a, Address) and isinstance(b, Address)):
+        raise ScriptError("same_address takes two results of address_of")
+    return Call("same_address", (a, b), "bool")
 
 
 def minimum(a: Any, b: Any) -> Expr:

@@ -29,6 +29,12 @@ IN_PLACE = "in_place"
 Only a loop may call one, in a binding that `Graph.replaces_param`.
 """
 
+UPDATES = "updates"
+"""The attribute of a lowered function that may be given one array for two of its buffers: their positions.
+
+The second starts as a copy of the first, which is then not made.
+"""
+
 FRESH_SEED = "fresh_seed"
 """The attribute of a graph whose last parameter, one int64, is not the caller's to pass: each call draws it anew.
 

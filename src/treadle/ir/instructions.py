@@ -97,6 +97,17 @@ def halves(operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     return operands[: len(operands) // 2], operands[len(operands) // 2 :]
 
 
+def dot_bytes(*words: Any) -> Call:
+    """The exact sum of the products of unsigned bytes and signed ones, four to a uint32. The unsigned words come first.
+
+    It runs on any target: as `vpdpbusd`, or else as `vpmaddubsw` with 16-bit sums that are proved not to overflow.
+    """
+    values = [as_expr(word, "uint32") for word in words]
+    if not values or len(values) % 2 or any(value.dtype != "uint32" for value in values):
+        raise ScriptError("dot_bytes takes some uint32 of unsigned bytes, then as many of signed bytes")
+    return Call("dot_bytes", values, "int32")
+
+
 def normal_bfloat16(value: Any) -> Call:
     """A float32 rounded to the nearest bfloat16, or to zero if it is subnormal. With AVX-512 bf16 it is one step."""
     if as_expr(value).dtype != "float32":

@@ -13,9 +13,11 @@ from treadle.lowering.kernel.compaction import compact_buffers, plan_compaction
 from treadle.lowering.kernel.data import mark_data
 from treadle.lowering.kernel.half import widen_half_precision
 from treadle.lowering.kernel.idle_lanes import unguard_idle_lanes
+from treadle.lowering.kernel.invariant_checks import hoist_checks
 from treadle.lowering.kernel.invariant_gathers import hoist_gathers
 from treadle.lowering.kernel.let_binding import shorten_expressions
 from treadle.lowering.kernel.long_sums import block_long_sums
+from treadle.lowering.kernel.own_copies import skip_copy_onto_itself
 from treadle.lowering.kernel.promotion import promote_accumulators
 from treadle.lowering.kernel.recurrences import carry_recurrences
 from treadle.lowering.kernel.sum_updates import fuse_sum_updates
@@ -45,6 +47,7 @@ def lower(func: PrimFunc, converts_float16: bool = False) -> PrimFunc:
     body = run(compact_buffers, body, plan)
     body = run(version_loops, body, analyzer)
     body = run(unguard_idle_lanes, body, analyzer)
+    body = run(hoist_checks, body)
     body = run(hoist_gathers, body)
     body = run(promote_accumulators, body)
     body = run(block_long_sums, body, analyzer)
@@ -53,7 +56,7 @@ def lower(func: PrimFunc, converts_float16: bool = False) -> PrimFunc:
     body = run(shorten_expressions, body)
     body = run(widen_half_precision, body, converts_float16)
     body = run(approximate_functions, body)
-    return run(_place_workspace, body, func)
+    return skip_copy_onto_itself(run(_place_workspace, body, func))
 
 
 def _place_workspace(body: Body, func: PrimFunc) -> PrimFunc:

@@ -16,6 +16,8 @@ from treadle.ops.activations import (
     silu,
     softplus,
 )
+from treadle.ops.blocks.conversions import dequantize_blocks, quantize_blocks, round_blocks
+from treadle.ops.blocks.formats import weight_format
 from treadle.ops.convolution import conv1d, conv2d, conv3d
 from treadle.ops.creation import arange, full, ones, shape_to_tensor, zeros
 from treadle.ops.einsum import einsum
@@ -95,8 +97,8 @@ from treadle.ops.slicing import broadcast_to, concat, pad, split, strided_slice,
 from treadle.ops.sorting import argsort, sort, topk
 
 # A module registers its operators as it loads, whether or not their definitions are exported here.
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 __all__ = [
     "abs",
@@ -135,6 +137,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "dequantize",
+    "dequantize_blocks",
     "divide",
     "einsum",
     "elu",
@@ -192,12 +195,14 @@ __all__ = [
     "prelu",
     "prod",
     "quantize",
+    "quantize_blocks",
     "relu",
     "reshape",
     "resize2d",
     "right_shift",
     "rms_norm",
     "round",
+    "round_blocks",
     "rsqrt",
     "scatter_elements",
     "scatter_nd",
@@ -225,6 +230,7 @@ __all__ = [
     "tril",
     "triu",
     "trunc",
+    "weight_format",
     "where",
     "zeros",
 ]

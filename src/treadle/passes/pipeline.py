@@ -17,6 +17,7 @@ from treadle.passes.layout.reshape_sinking import sink_reshapes
 from treadle.passes.layout.sibling_matmuls import merge_sibling_matmuls
 from treadle.passes.layout.symbolic_rows import flatten_symbolic_rows
 from treadle.passes.quantization.bfloat16 import round_operands
+from treadle.passes.quantization.compressed_weights import keep_weights_compressed
 from treadle.passes.quantization.dot_operands import fit_to_dot_instructions
 from treadle.passes.quantization.float16 import widen_operands
 from treadle.passes.quantization.integer_contractions import use_integer_gemms
@@ -65,6 +66,7 @@ def _graph_passes(target: Target, precision: str, users: UserRules) -> Iterator[
     has_dots = target.kind == "cpu" and "sse2" in target.features
     yield eliminate_dead_code
     yield require_reshape_counts
+    yield partial(keep_weights_compressed, target=target)
     if has_dots:  # while the weights are still integers
         yield partial(use_integer_gemms, is_claimed=claimed)
     if target.kind == "cpu":

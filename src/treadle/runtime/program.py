@@ -28,6 +28,7 @@ from treadle.runtime.signature import (
     addressable,
     as_array,
     fresh_seed,
+    is_same_array,
     require_disjoint,
     scalar_slot,
 )
@@ -134,7 +135,7 @@ class Program:
             raise InputError(f"{self.signature.name} takes {count} arguments ({names}), not {len(arguments)}")
         if self.signature.takes_seed:
             arguments = [*arguments, fresh_seed()]
-        given, passed, key, arrays = list(arguments), list(arguments), [], []
+        given, passed, key, arrays = list(arguments), list(arguments), [], {}
         for index, (parameter, argument) in enumerate(zip(parameters, arguments)):
             if argument is ALLOCATE:
                 described: Any = None
@@ -145,9 +146,13 @@ class Program:
                 given[index] = as_array(parameter, argument)
                 array = passed[index] = addressable(parameter, given[index])
                 described = array.shape if parameter.strides is None else (array.shape, array.strides)
-                arrays.append((parameter, given[index]))
+                arrays[index] = parameter, given[index]
             key.append(described)
-        require_disjoint(arrays)
+        for source, output in self.signature.updates:
+            if output in arrays and is_same_array(given[source], given[output]):
+                passed[source] = passed[output]
+                del arrays[source]
+        require_disjoint(list(arrays.values()))
         layout = self._layouts.get(tuple(key))
         if layout is None:
             if len(self._layouts) >= _REMEMBERED_SHAPES:

@@ -46,6 +46,7 @@ class Signature:
     needed and then the `computed` sizes. The function itself may allocate `blocks` blocks more.
 
     If it `takes_seed`, the parameters are followed by the address of an int64 that is drawn anew for each call.
+    `updates` pairs the positions of an input and of an output that may be one array, which is then changed in place.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Signature:
     computed: tuple[str, ...]
     blocks: int
     takes_seed: bool = False
+    updates: tuple[tuple[int, int], ...] = ()
 
     @property
     def inputs(self) -> tuple[Parameter, ...]:
@@ -72,9 +74,11 @@ class Signature:
             return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
 
         parameters = [Parameter(**with_tuples(parameter)) for parameter in data["parameters"]]
-        return Signature(**with_tuples({**data, "parameters": parameters}))
+        updates = [tuple(pair) for pair in data.get("updates", ())]
+        return Signature(**with_tuples({**data, "parameters": parameters, "updates": updates}))
 
 
+_WHERE_ELEMENTS_ARE = ("data", "shape", "strides", "typestr")
 SEED = Parameter("seed", (), "int64")
 
 
@@ -139,6 +143,10 @@ def scalar_slot(parameter: Parameter, value: Any) -> int:
         if least <= int(value) <= greatest:
             return int(dt.represent(value, "int64"))
     raise InputError(f"{parameter.name!r} must be a number that {parameter.dtype} can hold, not {value!r}")
+
+
+def is_same_array(a: np.ndarray, b: np.ndarray) -> bool:
+    return a is b or all(a.__array_interface__[key] == b.__array_interface__[key] for key in _WHERE_ELEMENTS_ARE)
 
 
 def require_disjoint(arrays: Sequence[tuple[Parameter, np.ndarray]]) -> None:

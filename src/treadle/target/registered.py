@@ -1,4 +1,4 @@
-"""Where registered schedules are kept: low enough for the cache to ask about them without loading the compiler."""
+"""Where users' schedules and weight formats are kept: low enough for the cache to ask about them without loading the compiler."""
 
 from typing import Any
 
@@ -6,6 +6,9 @@ from treadle.target.base import Target
 
 RULES: dict[str | None, dict[str, Any]] = {}
 """By a device's name or a kind of target, and then by kind of block."""
+
+FORMATS: dict[str, Any] = {}
+"""By name."""
 
 
 def registered_rules(target: Target) -> dict[str, Any]:
@@ -15,4 +18,4 @@ def registered_rules(target: Target) -> dict[str, Any]:
 
 def is_customized(target: Target) -> bool:
     """Whether users' code has a say in how models are compiled for this target."""
-    return target.device is not None or bool(registered_rules(target))
+    return target.device is not None or bool(registered_rules(target) or FORMATS)

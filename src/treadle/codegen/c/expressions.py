@@ -119,6 +119,8 @@ class Expressions:
             case Address():
                 is_first = self.index(expr) is ZERO
                 return Code(self.name(expr.buffer)) if is_first else prefix("&", self.element(expr))
+            case Call("same_address", (a, b)):
+                return infix("==", self.value(a), self.value(b))
             case Binary():
                 return self._binary(expr)
             case Cast(value):

@@ -13,10 +13,13 @@ from treadle.codegen.c.statements import Statements
 from treadle.codegen.c.syntax import declaration
 from treadle.codegen.conventions import require_passable
 from treadle.ir.expr import Address, Buffer, Call, Text
-from treadle.ir.graph import IN_PLACE
+from treadle.ir.graph import IN_PLACE, UPDATES
 from treadle.ir.stmt import PrimFunc, Store
 from treadle.ir.visit import bottom_up, expressions_in, map_expressions, walk
 from treadle.lowering.kernel.portable import spelled_out
+
+_ONLY_LOOK = ("prefetch", "same_address")
+"""The calls that write nothing through an address."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,13 @@ def print_function(
 ) -> CFunction:
     """A buffer whose address is passed on is taken to be written, unless it is `read_only`."""
     func = replace(func, body=map_expressions(func.body, bottom_up(spelled_out)))
-    calls = [expr for expr in expressions_in(func.body) if isinstance(expr, Call) and expr.op != "prefetch"]
+    calls = [expr for expr in expressions_in(func.body) if isinstance(expr, Call) and expr.op not in _ONLY_LOOK]
     callees = frozenset(dialect.callee(call) for call in calls if call.operands and isinstance(call.operands[0], Text))
     written = {stmt.buffer for stmt in walk(func.body) if isinstance(stmt, Store)}
     passed = written | {x.buffer for call in calls for x in call.operands if isinstance(x, Address)}
 
     names, params = Names(dialect.reserved | callees), (*func.params, *func.implicit_sizes)
-    restrict = "" if func.attrs.get(IN_PLACE) else dialect.restrict  # its first argument is its result too
+    restrict = "" if func.attrs.get(IN_PLACE) or func.attrs.get(UPDATES) else dialect.restrict  # two may be one array
     types, declared = [], []
     for param in params:
         if isinstance(param, Buffer):

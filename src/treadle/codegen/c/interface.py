@@ -59,7 +59,7 @@ $measure_head;
 $arena_head;
 
 /* `weights` holds $weights_file. It and `arena` are aligned as by malloc, and are fastest aligned to 64 bytes.
- * An output must not overlap any other argument. */
+ * An output must not overlap any other argument, but as is said above. */
 $run_head;
 
 #ifdef __cplusplus
@@ -136,4 +136,7 @@ def describe_tensors(signature: Signature, sizes: Mapping[str, str]) -> str:
         shape = string(", ".join(sizes.get(size, size) for size in map(str, parameter.shape)))[1:-1]
         role = "output" if parameter.is_written else "input"
         lines.append(f" *   {role} {string(parameter.name)}: {parameter.dtype}[{shape}]")
+    for positions in signature.updates:
+        source, output = (string(signature.parameters[position].name) for position in positions)
+        lines.append(f" * {output} may be given the array of {source}, which is then changed in place.")
     return "\n".join(lines)

@@ -1,13 +1,14 @@
 """The dot instructions, on words of 32 bits in any number of lanes, and the rounding of their operands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from treadle.codegen.llvm.builder import Builder, Value, integer, vector_type
 from treadle.errors import TargetError
 from treadle.ir.instructions import Instruction
 from treadle.target import Target
 
-_PAIR_SUMS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+PAIR_SUMS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 
 
 def require_instruction(name: str, features: Sequence[str], target: Target) -> None:
@@ -31,14 +32,16 @@ def word(out: Builder, parts: Sequence[Value]) -> Value:
 def dot(out: Builder, target: Target, instruction: Instruction, total: Value, a: Value, b: Value) -> Value:
     """`total` plus the products of the words `a` and `b`."""
     require_instruction(instruction.name, instruction.features, target)
-    lanes, widths = max(total.lanes, a.lanes, b.lanes), _widths(instruction, target)
+    return in_pieces(out, native_widths(instruction, target), partial(_native, out, instruction), total, a, b)
+
+
+def in_pieces(out: Builder, widths: Sequence[int], operation: Callable[..., Value], *values: Value) -> Value:
+    """An operation on any number of lanes, made of one that takes only these `widths`."""
+    lanes = max(value.lanes for value in values)
     width = next((each for each in widths if each >= lanes), widths[-1])
     if width == lanes:
-        return _native(out, instruction, *(out.widen(value, lanes) for value in (total, a, b)))
-    pieces = [
-        _native(out, instruction, *(_piece(out, value, start, width) for value in (total, a, b)))
-        for start in range(0, lanes, width)
-    ]
+        return operation(*(out.widen(value, lanes) for value in values))
+    pieces = [operation(*(_piece(out, value, start, width) for value in values)) for start in range(0, lanes, width)]
     return out.shuffle(out.join(pieces), list(range(lanes)))
 
 
@@ -52,7 +55,7 @@ def normal_bfloat16(out: Builder, value: Value) -> Value:
     return out.shuffle(out.join(pieces), list(range(value.lanes)))
 
 
-def _widths(instruction: Instruction, target: Target) -> list[int]:
+def native_widths(instruction: Instruction, target: Target) -> list[int]:
     """The numbers of lanes for which the target has the instruction."""
     features = target.features
     if instruction.name == "vpmaddwd":
@@ -80,7 +83,7 @@ def _native(out: Builder, instruction: Instruction, total: Value, a: Value, b: V
         return [out.convert("bitcast", value, scalar, 2 * lanes) for value in (a, b)]
 
     if instruction.name == "vpmaddwd":
-        return out.binary("add", total, call(_PAIR_SUMS[lanes], *pairs("i16")))
+        return out.binary("add", total, call(PAIR_SUMS[lanes], *pairs("i16")))
     if instruction.name == "vdpbf16ps":
         return call(f"avx512bf16.dpbf16ps.{32 * lanes}", total, *pairs("bfloat"))
     return call(f"avx512.{instruction.name}.{32 * lanes}", total, a, b)  # LLVM 22 upgrades the words to its own types

@@ -12,6 +12,7 @@ from treadle.codegen.addressing import flat_index
 from treadle.codegen.llvm import arithmetic, dots, memory
 from treadle.codegen.llvm.arithmetic import invert, memory_type, scalar_type
 from treadle.codegen.llvm.builder import NO, YES, Value, integer, vector_type
+from treadle.codegen.llvm.byte_dots import dot_bytes
 from treadle.codegen.llvm.frame import Frame
 from treadle.ir.expr import EFFECTS, Address, Binary, Buffer, Call, Cast, Const, Element, Expr, Load, Select, Var
 from treadle.ir.instructions import DOT_INSTRUCTIONS, halves
@@ -143,7 +144,9 @@ class Expressions:
                 return self._dot(Const(0, expr.dtype), expr)
             case Call("normal_bfloat16", (value,)) if "avx512bf16" in self.frame.unit.target.features:
                 return dots.normal_bfloat16(self.out, self.value(value))
-            case Call("normal_bfloat16"):
+            case Call("dot_bytes") if "ssse3" in self.frame.unit.target.features:
+                return dot_bytes(self.out, self.frame.unit.target, expr, self.value)
+            case Call("normal_bfloat16" | "dot_bytes"):
                 return self.value(spelled_out(expr))
             case Binary():
                 return arithmetic.binary(self.out, expr.op, expr.a.dtype, self.value(expr.a), self.value(expr.b))
@@ -157,6 +160,8 @@ class Expressions:
                 return arithmetic.cast(self.out, self.value(value), value.dtype, expr.dtype)
             case Select():
                 return self._select(expr)
+            case Call("same_address", (a, b)):
+                return self.out.binary("icmp eq", self.value(a), self.value(b))
             case Address():
                 return self.place(expr).pointer
             case Call(op, operands) if operands and op not in EFFECTS:

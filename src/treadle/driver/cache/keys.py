@@ -48,11 +48,16 @@ def model_entry(model: Any, scheduler: Scheduler, shapes: Any, outputs: Any) -> 
         options = _plain(sorted(shapes.items()) if isinstance(shapes, Mapping) else shapes), _plain(outputs)
     except TypeError:
         return None
-    if (choices := scheduler.fingerprint()) is None:
+    if scheduler.fingerprint() is None:
         return None
     file = Path(model) if isinstance(model, str | os.PathLike) else None
     digest = file_digest(file) if file else _content_digest(model)
-    return None if digest is None else ModelEntry(digest, (str(scheduler.target), choices, options), file)
+    return None if digest is None else entry_for(digest, scheduler, options, file)
+
+
+def entry_for(digest: str, scheduler: Scheduler, options: Any = None, file: Path | None = None) -> ModelEntry | None:
+    choices = scheduler.fingerprint()
+    return None if choices is None else ModelEntry(digest, (str(scheduler.target), choices, options), file)
 
 
 def _content_digest(model: Any) -> str | None:

@@ -13,7 +13,7 @@ from treadle import dtype as dt
 from treadle.analysis.accesses import written_buffers
 from treadle.errors import UnsupportedError
 from treadle.ir.expr import ZERO, Buffer, Const, Expr, SizeVar, Var
-from treadle.ir.graph import LARGEST_SIZE, Constant, Graph, KernelCall
+from treadle.ir.graph import LARGEST_SIZE, UPDATES, Constant, Graph, KernelCall
 from treadle.ir.names import NameSupply
 from treadle.ir.stmt import Allocate, Assert, Let, PrimFunc, Stmt, Store
 from treadle.lowering.graph.launches import Launch, Place, products_in
@@ -70,12 +70,15 @@ def host_for_graph(
 
     lets, passed = sequencer.plans[None].lets, (reports.get(output, output) for output in outputs)
     seeds = [inputs.pop()] if graph.seed else []
+    sources = enumerate(map(sequencer.source_of, graph.outputs), len(inputs))
+    updates = tuple((graph.params.index(source), output) for output, source in sources if source is not None)
     main = PrimFunc((*inputs, *passed, *seeds, *segments), (*lets, Allocate(sequencer.arena, ZERO), *body))
+    main = main.with_attr(UPDATES, updates) if updates else main
     measure_name = NameSupply(launch.name for launch in launches).fresh("main_measure")
     workspace = sequencer.arena_bytes(None)
     params = (*inputs, *outputs)
     host = _host("main", main, params, set(outputs), [*checks, *lets], workspace, measure_name, graph.data_sizes)
-    return Host(host.functions, replace(host.signature, takes_seed=bool(seeds)))
+    return Host(host.functions, replace(host.signature, takes_seed=bool(seeds), updates=updates))
 
 
 def _require_known_sizes(graph: Graph, known: set[Var]) -> None:

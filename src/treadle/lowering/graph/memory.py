@@ -72,20 +72,21 @@ def storage_owners(graph: Graph) -> dict[Value, Value]:
     return owners
 
 
-def plan_memory(graph: Graph) -> dict[Var | None, MemoryPlan]:
+def plan_memory(graph: Graph, owners: Mapping[Value, Value]) -> dict[Var | None, MemoryPlan]:
     """The plan of the first arena, under None, and that of the arena of each size that comes from data.
 
     The outputs of a region have no place, since they are written straight to its call's results. Neither have those
     of the graph, which are the caller's arrays, unless their shapes depend on data. A loop's iterations write by turns
     to the place of a result and to that of the tensor that it starts from, so the two last equally long.
+    Nor has a tensor that is in the memory of one of its `owners`.
     """
-    owners = storage_owners(graph)
     given = [value for value in graph.outputs if graph.last_size(value.shape) is None]
     starts: dict[Value, Value] = {}
     for binding in graph.all_bindings:
         if isinstance(binding.call, RegionCall):
             given += (value for region in binding.regions for value in region.outputs)
-            starts.update(zip(binding.results, binding.call.args[: binding.call.carried]))
+            carried = binding.call.args[: binding.call.carried]
+            starts.update(zip(binding.results, (owners.get(value, value) for value in carried)))
     unplaced = {owners.get(value, value) for value in given}
 
     steps = [*_steps(graph), _Step((), graph.outputs)]
@@ -99,7 +100,7 @@ def plan_memory(graph: Graph) -> dict[Var | None, MemoryPlan]:
     arenas: dict[Value, Var | None] = {}
     for time, step in enumerate(steps):
         for value in step.created:
-            if value not in unplaced:
+            if value not in unplaced and value not in owners:
                 arena = arenas[value] = graph.last_size(value.shape)
                 size, typical = measure(value.type, value not in graph.producers)
                 slot = slots[arena][value] = _take_slot(free[arena], typical)

@@ -10,7 +10,8 @@ from treadle.ir.expr import FALSE, ZERO, Address, Buffer, Call, Const, DataVar, 
 from treadle.ir.graph import IN_PLACE, LARGEST_SIZE, Binding, Constant, Graph, IfCall, SizeCall, Value, WhileCall
 from treadle.ir.stmt import Allocate, Assert, Body, Evaluate, If, Let, Stmt, Store, While
 from treadle.lowering.graph.launches import Launch, Place, overflow_checks, size_checks
-from treadle.lowering.graph.memory import greatest, plan_memory, storage_owners
+from treadle.lowering.graph.memory import greatest, plan_memory
+from treadle.lowering.graph.updates import plan_updates
 
 
 class Sequencer:
@@ -31,7 +32,8 @@ class Sequencer:
         self._graph, self._weights, self._segments = graph, weights, segments
         self._launches = {launch.binding: launch for launch in launches}
         self._in_place = {launch.binding for launch in launches if launch.func.attrs.get(IN_PLACE)}
-        self._owners, self.plans = storage_owners(graph), plan_memory(graph)
+        self._owners, self._sources = plan_updates(graph, launches)
+        self.plans = plan_memory(graph, self._owners)
         self.arena = Buffer("arena", (self.plans[None].size,), "uint8")
         self._bases = {size: ZERO if size is None else Var(f"{size.name}_arena") for size in self.plans}
         self._homes: dict[Value, Buffer | Expr] = {self._owners.get(v, v): buffer for v, buffer in given.items()}
@@ -67,6 +69,11 @@ class Sequencer:
             elif isinstance(call, WhileCall):
                 body += self._loop(binding, call)
         return checks[None], body
+
+    def source_of(self, output: Value) -> Value | None:
+        """The input whose array an output may be."""
+        source = self._sources.get(self._owners.get(output, output))
+        return source if source is not None and source.type == output.type else None
 
     def offset(self, value: Value) -> Expr:
         """Of a tensor that is in an arena."""

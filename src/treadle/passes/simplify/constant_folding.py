@@ -31,7 +31,7 @@ class Deferred(Constant):
 
     def __init__(self, value: Value, call: OpCall, position: int, calls: int) -> None:
         super().__init__(value.name, value.type, partial(_evaluate_one, call, value.name, position))
-        self.calls = calls
+        self.call, self.calls = call, calls
 
 
 def fold_constants(graph: Graph) -> Graph:

@@ -5,11 +5,13 @@ from treadle.ir.visit import blocks_in, walk
 from treadle.schedules.context import Context, is_injective
 from treadle.schedules.cpu.amx import fits_amx, strips
 from treadle.schedules.cpu.attention import attention, is_attention
+from treadle.schedules.cpu.cached_attention import cached_attention, is_cached_attention
 from treadle.schedules.cpu.elementwise import elementwise, is_elementwise
 from treadle.schedules.cpu.gemm import is_matmul, matmul
 from treadle.schedules.cpu.loops import has_rows_of_loops, rows_of_loops
 from treadle.schedules.cpu.nests.loop_handles import block_handle, outermost_loops
 from treadle.schedules.cpu.nests.rule import is_nest, nest
+from treadle.schedules.cpu.packed_gemm import is_packed_gemm, is_packing_activations, pack_activations, packed_gemm
 from treadle.schedules.cpu.rows import rows, shares_rows
 from treadle.schedules.cpu.stencils import is_stencil, stencil
 from treadle.schedules.cpu.windows import is_window, window
@@ -20,6 +22,9 @@ from treadle.scheduling.handles import BlockRV
 TRANSFORMED = (Rule("winograd", is_winograd, winograd),)
 """For stages that a graph pass made. Their matmul is none of the model's, so registered schedules come after these."""
 REDUCTIONS = (
+    Rule("packed", is_packed_gemm, packed_gemm),
+    Rule("activations", is_packing_activations, pack_activations),
+    Rule("cached_attention", is_cached_attention, cached_attention),
     Rule("attention", is_attention, attention),
     Rule("amx", fits_amx, strips),
     Rule("gemm", is_matmul, matmul),

@@ -1,0 +1,38 @@
+"""Computing in native code the constants that would take NumPy long: weights that are quantised or repacked."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from treadle.driver.compiled_function import CompiledFunction, compile_function
+from treadle.driver.scheduling import Scheduler
+from treadle.ir.expr import Const, SizeVar
+from treadle.ir.graph import Constant, TensorType
+from treadle.ops.operator import OPERATORS
+from treadle.passes.simplify.constant_folding import Deferred
+from treadle.runtime.program import new_array
+from treadle.target import Target
+
+_ROW_BY_ROW = ("pack_codes", "pack_field", "quantize_blocks")
+"""Each takes one matrix, so one function serves any number of rows."""
+
+
+def elements_of(constant: Constant, threads: int) -> np.ndarray:
+    """The same as `constant.numpy()`."""
+    if not (isinstance(constant, Deferred) and constant.call.op.name in _ROW_BY_ROW):
+        return constant.numpy()
+    call, (source,) = constant.call, constant.call.args
+    assert isinstance(source, Constant)
+    matrix = elements_of(source, threads)
+    result = new_array(constant.name, constant.type.static_shape or (), constant.dtype)
+    _function(call.op.name, matrix.shape[1], source.dtype, tuple(call.attrs.items()), threads)(matrix, result)
+    return result
+
+
+@lru_cache(maxsize=64)
+def _function(
+    name: str, columns: int, dtype: str, attrs: tuple[tuple[str, Any], ...], threads: int
+) -> CompiledFunction:
+    matrix = TensorType((SizeVar("rows"), Const(columns)), dtype)
+    return compile_function(OPERATORS[name].to_prim_func([matrix], dict(attrs)), Scheduler(Target(), threads))

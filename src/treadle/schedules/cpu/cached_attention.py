@@ -1,0 +1,99 @@
+"""The rule for attention over a cache in segments, each of which has a softmax of its own.
+
+A task takes some rows of queries through one segment, whose keys and values are read where they lie. So one query
+has as many tasks as there are segments. No sum's order depends on the number of rows.
+"""
+
+from treadle.ir.expr import Buffer, static
+from treadle.ir.stmt import AxisKind
+from treadle.schedules.context import Context, block_loads, is_injective, size, stride
+from treadle.schedules.cpu.blocking import plan_unrolling, register_tiles
+from treadle.schedules.cpu.elementwise import elementwise
+from treadle.schedules.steps import compute_all_at, multiply, reduce_in_lanes, sum_in_lanes
+from treadle.schedules.steps.gemm import gemm_of, require_gemm
+from treadle.schedules.steps.loops import fused
+from treadle.schedules.steps.outline import section, split
+from treadle.schedules.steps.tiling import Tile
+from treadle.schedules.threads import run_on_threads, share_among_threads
+from treadle.scheduling.handles import BlockRV
+from treadle.scheduling.notes import Size
+
+_TALLEST = 6
+_TILES_IN_TASK = 16
+
+
+def _reads_a_cache(ctx: Context, handle: BlockRV) -> bool:
+    """Whether it is a batch of GEMMs of fixed N and K, and data says where each B is."""
+    gemm = gemm_of(ctx.block(handle))
+    if gemm is None or gemm.m is None or len(gemm.batch) != 3 or all(index.pure for index in gemm.b.indices):
+        return False
+    return all(static(axis.extent) for axis in (gemm.n, *gemm.k)) and stride(gemm.b, gemm.n.var) == 1
+
+
+def is_cached_attention(ctx: Context, handle: BlockRV) -> bool:
+    return handle is ctx.pending[-1] and sum(_reads_a_cache(ctx, stage) for stage in ctx.pending[:-1]) == 2
+
+
+def cached_attention(ctx: Context, handle: BlockRV) -> None:
+    sch, lanes, stages = ctx.sch, ctx.lanes(handle), [*ctx.pending, handle]
+    scorer, weigher = (stage for stage in stages if _reads_a_cache(ctx, stage))
+    within, joining = _stages_after(ctx, scorer, stages)
+    scores, *softmax = (stage for stage in within if stage is not weigher)
+    for stage in (scorer, *within, *joining):
+        ctx.take(stage)
+    tile, unroll = _tile(ctx, scorer), Size.named("unroll", plan_unrolling(ctx))
+
+    with section(sch, "A task takes tiles of rows through both matmuls of one segment, and the softmax between them."):
+        *segments, row, _ = sch.get_loops(scores)
+        tiles, _ = split(sch, row, tile.named[0], "tile", "row")
+        count = Size.named("tiles_in_task", ctx.choose("chunk", _TILES_IN_TASK, (4, 8, 32, 64)))
+        chunk, tiles = split(sch, tiles, count, "chunk", "tile")
+        compute_all_at(sch, [scorer], tiles)
+        for stage in (*softmax, weigher):
+            sch.reverse_compute_at(stage, tiles, preserve_unit_loops=True)
+        multiply(sch, scorer, *tile.named, unroll=unroll, epilogue=scores)
+        multiply(sch, weigher, *tile.named, unroll=unroll)
+        for stage in softmax:
+            if is_injective(ctx.block(stage)):
+                elementwise(ctx, stage, len(segments) + 2)
+            else:
+                reduce_in_lanes(sch, stage, 2 * lanes)
+        share_among_threads(ctx, [*segments, chunk])
+
+    with section(sch, "Join the segments of each row."):
+        _join(ctx, joining)
+
+
+def _stages_after(ctx: Context, scorer: BlockRV, stages: list[BlockRV]) -> tuple[list[BlockRV], list[BlockRV]]:
+    """Those that keep to one segment, and those from a reduction over all segments on."""
+    segments, within, joining = require_gemm(ctx.sch, scorer).batch[-1].extent, [], []
+    scored, joined = set(ctx.outputs(scorer)), set[Buffer]()
+    for stage in stages:
+        block = ctx.block(stage)
+        read = {load.buffer for load in block_loads(block)}
+        if read & joined or any(axis.extent is segments for axis in block.axes_of(AxisKind.REDUCE)):
+            joining.append(stage)
+            joined.update(ctx.outputs(stage))
+        elif read & scored:
+            within.append(stage)
+            scored.update(ctx.outputs(stage))
+    return within, joining
+
+
+def _tile(ctx: Context, handle: BlockRV) -> Tile:
+    """Two vectors wide, so that it suits the features too."""
+    lanes, gemm = ctx.lanes(handle), require_gemm(ctx.sch, handle)
+    best, *others = register_tiles(ctx, _TALLEST * _TILES_IN_TASK, 2 * lanes, lanes, min(_TALLEST, gemm.rows))
+    return ctx.choose("tile", best, others[:3])
+
+
+def _join(ctx: Context, stages: list[BlockRV]) -> None:
+    sch, (*earlier, last) = ctx.sch, stages
+    *rows, features = sch.get_loops(last)
+    task = fused(sch, rows[:2])
+    compute_all_at(sch, earlier, rows[-1])
+    for stage in earlier:
+        if ctx.block(stage).init and len(ctx.block(stage).axes) > len(rows) + 1:
+            sum_in_lanes(sch, stage, min(size(ctx.extent(features)), 8 * ctx.lanes(stage)), outer=2)
+    elementwise(ctx, last, 2)
+    run_on_threads(ctx, task)

@@ -16,7 +16,7 @@ from treadle.ops.caches import SEGMENT
 def decoder(checkpoint: Checkpoint, quantize: str | None, cache_dtype: str) -> Module:
     """It takes as many `tokens` for each sequence of a batch, and gives the logits after the last of each.
 
-    The caches have an entry for each sequence and layer, and are state. `length` is more than any of the `positions`.
+    The caches have an entry for each sequence and layer, and are state. `last` is the greatest of the `positions`.
     """
     config, (batch, count, entries, segments) = (
         checkpoint.config,
@@ -26,7 +26,7 @@ def decoder(checkpoint: Checkpoint, quantize: str | None, cache_dtype: str) -> M
     inputs = {
         "tokens": ((batch, count), "int64"),
         "positions": ((batch, count), "int64"),
-        "length": ((), "int64"),
+        "last": ((), "int64"),
         "entries": ((config.layers, batch), "int64"),
         "keys": ((*cache, config.features, SEGMENT), cache_dtype),
         "values": ((*cache, SEGMENT, config.features), cache_dtype),
@@ -43,9 +43,9 @@ class _Decoder(Emitter):
     def __init__(self, checkpoint: Checkpoint, quantize: str | None, params: list[Value]) -> None:
         super().__init__(params)
         self.config, self.layers = checkpoint.config, Layers(self, checkpoint, quantize)
-        self.tokens, self.positions, length, self.entries, self.keys, self.values = params
+        self.tokens, self.positions, last, self.entries, self.keys, self.values = params
         self.builder.sources = ("positions",)
-        self.length = self.size_from(length)
+        self.last = self.size_from(last)
         places = self.respell(self.cast(self.positions, "float64"), (*self.positions.shape, ONE, ONE))
         angles = self.emit("multiply", places, Constant.of(self.config.frequencies, "frequencies"))
         self.rotation = [self.cast(self.emit(name, angles), "float32") for name in ("cos", "sin")]
@@ -57,8 +57,8 @@ class _Decoder(Emitter):
             x = self.emit("add", x, self._attention(layers.norm(x, f"blk.{layer}.attn_norm"), layer))
             x = self.emit("add", x, self._feed_forward(layers.norm(x, f"blk.{layer}.ffn_norm"), layer))
         self.require(count > 0, "each sequence needs a token")
-        last = self.cut(self.respell(x, (batch, count, config.width)), 1, count - 1, count)
-        logits = layers.unembed(layers.norm(self.respell(last, (batch, config.width)), "output_norm"))
+        final = self.cut(self.respell(x, (batch, count, config.width)), 1, count - 1, count)
+        logits = layers.unembed(layers.norm(self.respell(final, (batch, config.width)), "output_norm"))
         layers.require_all_used()
         return logits
 
@@ -73,7 +73,7 @@ class _Decoder(Emitter):
         places = self.emit("take", self.entries, Constant.of(np.int64(layer), "layer"), axis=0), self.positions
         self.keys = self.emit("nn.write_cache", self.keys, k, *places, transposed=True)
         self.values = self.emit("nn.write_cache", self.values, v, *places, transposed=False)
-        mixed = self.emit("nn.cached_attention", q, self.keys, self.values, *places, self.length, window=config.window)
+        mixed = self.emit("nn.cached_attention", q, self.keys, self.values, *places, self.last, window=config.window)
         return self.layers.project(self.respell(mixed, flat[0].shape), {f"{name}_output": config.width})[0]
 
     def _feed_forward(self, x: Value, layer: int) -> Value:

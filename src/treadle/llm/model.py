@@ -114,7 +114,7 @@ class LanguageModel:
         feeds = {
             "tokens": np.array(tokens, "int64"),
             "positions": np.array(starts)[:, None] + np.arange(count),
-            "length": np.array(max(starts) + count),
+            "last": np.array(max(starts) + count - 1),
             "entries": self._caches.entries([each._slot for each in sequences], [start + count for start in starts]),
             "keys": keys,
             "values": values,

@@ -13,6 +13,7 @@ from treadle.lowering.kernel.compaction import compact_buffers, plan_compaction
 from treadle.lowering.kernel.data import mark_data
 from treadle.lowering.kernel.half import widen_half_precision
 from treadle.lowering.kernel.idle_lanes import unguard_idle_lanes
+from treadle.lowering.kernel.idle_tiles import drop_idle_tiles
 from treadle.lowering.kernel.invariant_checks import hoist_checks
 from treadle.lowering.kernel.invariant_gathers import hoist_gathers
 from treadle.lowering.kernel.let_binding import shorten_expressions
@@ -45,6 +46,7 @@ def lower(func: PrimFunc, converts_float16: bool = False) -> PrimFunc:
     analyzer = Analyzer()
     body = run(check_bounds, body, analyzer)  # before compaction, which trusts the indices and forgets the shapes
     body = run(compact_buffers, body, plan)
+    body = run(drop_idle_tiles, body)
     body = run(version_loops, body, analyzer)
     body = run(unguard_idle_lanes, body, analyzer)
     body = run(hoist_checks, body)

@@ -12,7 +12,7 @@ from treadle import dtype as dt
 from treadle import te
 from treadle.arith.analyzer import equal, simplify
 from treadle.errors import ScriptError
-from treadle.ir.expr import Expr, as_index, ceildiv, minimum, select, static
+from treadle.ir.expr import Expr, as_index, select, static
 from treadle.ir.graph import OpKind
 from treadle.ops.axes import stage
 from treadle.ops.broadcasting import same_shape
@@ -69,13 +69,13 @@ def cached_attention(
     values: Tensor,
     entries: Tensor,
     positions: Tensor,
-    length: Any,
+    last: Any,
     window: int | None = None,
     name: str = "T_attention",
 ) -> Tensor:
     """Each query of [batch, tokens, heads, features] sees its entry's keys up to its position, or the last `window`.
 
-    Positions are below `length`. A segment has its own softmax, and those are then joined, so hidden keys only add
+    No position is past `last`. A segment has its own softmax, and those are then joined, so hidden keys only add
     zeros to the sums. Their values must be finite.
     """
     _require_places("cached_attention", queries, entries, positions)
@@ -85,56 +85,48 @@ def cached_attention(
     shapes = (_cache_shape(values, groups, features, transposed) for transposed in (True, False))
     if not (static(features) and equal(heads % groups, 0) and all(map(same_shape, (keys.shape, values.shape), shapes))):
         raise ScriptError(f"caches of {list(keys.shape)} and {list(values.shape)} do not fit {list(queries.shape)}")
-    share, segments = simplify(heads // groups), minimum(ceildiv(as_index(length), SEGMENT), values.shape[2])
-    lasts = _positions_by_row(positions, segments * SEGMENT, share, name)
-    by_row, by_segment = (batch, groups, tokens * share), (batch, groups, segments, tokens * share)
+    share, segments = simplify(heads // groups), as_index(last) // SEGMENT + 1
+    places = _checked_positions(positions, as_index(last) + 1, name)
+    by_head, by_segment = (batch, tokens, groups, share), (batch, groups, segments, tokens, share)
     feature, key, segment = (te.reduce_axis((0, n), k) for k, n in (("d", features), ("k", SEGMENT), ("s", segments)))
-
-    def cached(cache: Tensor, b: Expr, *index: Expr) -> Expr:
-        return cache[(entries[b], *index)].astype("float32")
-
-    def query(b: Expr, g: Expr, row: Expr, d: Expr) -> Expr:
-        return queries[b, row // share, g * share + row % share, d] * (1 / math.sqrt(static(features) or 1))
-
-    def score(b: Expr, g: Expr, s: Expr, row: Expr, k: Expr) -> Expr:
-        return te.sum(rows[b, g, row, feature] * cached(keys, b, g, s, feature, k), feature)
-
-    def masked(b: Expr, g: Expr, s: Expr, row: Expr, k: Expr) -> Expr:
-        age = lasts[b, row] - (s * SEGMENT).astype("int32") - k.astype("int32")
-        return select((age >= 0) & (age < window) if window else age >= 0, scores[b, g, s, row, k], -math.inf)
-
-    def weighed(b: Expr, g: Expr, s: Expr, row: Expr, d: Expr) -> Expr:
-        return te.sum(weights[b, g, s, row, key] * cached(values, b, g, s, key, d), key)
 
     def part(step: str, shape: tuple[Any, ...], element: Callable[..., Expr]) -> Tensor:
         return stage(shape, lambda at: element(*at), f"{name}_{step}")
 
-    rows = part("rows", (*by_row, features), query)
+    def cached(cache: Tensor, b: Expr, *index: Expr) -> Expr:
+        return cache[(entries[b], *index)].astype("float32")
+
+    def score(b: Expr, g: Expr, s: Expr, t: Expr, h: Expr, k: Expr) -> Expr:
+        return te.sum(queries[b, t, g * share + h, feature] * cached(keys, b, g, s, feature, k), feature)
+
+    def masked(b: Expr, g: Expr, s: Expr, t: Expr, h: Expr, k: Expr) -> Expr:
+        age, scale = places[b, t] - (s * SEGMENT).astype("int32") - k.astype("int32"), (static(features) or 1) ** -0.5
+        return select((age >= 0) & (age < window) if window else age >= 0, scores[b, g, s, t, h, k] * scale, -math.inf)
+
+    def weighed(b: Expr, g: Expr, s: Expr, t: Expr, h: Expr, d: Expr) -> Expr:
+        return te.sum(weights[b, g, s, t, h, key] * cached(values, b, g, s, key, d), key)
+
+    def joined(b: Expr, t: Expr, g: Expr, h: Expr, *d: Expr) -> Expr:
+        return te.sum(shares[b, t, g, h, segment] * (partial if d else totals)[(b, g, segment, t, h, *d)], segment)
+
+    def element(b: Expr, t: Expr, head: Expr, d: Expr) -> Expr:
+        return sums[b, t, head // share, head % share, d] / norms[b, t, head // share, head % share]
+
     scores = part("scores", (*by_segment, SEGMENT), score)
     visible = part("visible", scores.shape, masked)
     peaks = part("peak", by_segment, lambda *at: te.max(visible[(*at, key)], key, init=te.min_value("float32")))
     weights = part("weights", scores.shape, lambda *at: te.exp(visible[at] - peaks[at[:-1]]))
     totals = part("total", by_segment, lambda *at: te.sum(weights[(*at, key)], key))
     partial = part("partial", (*by_segment, features), weighed)
-
-    top = part("top", by_row, lambda b, g, row: te.max(peaks[b, g, segment, row], segment))
-    shares = part("share", by_segment, lambda b, g, s, row: te.exp(peaks[b, g, s, row] - top[b, g, row]))
-
-    def joined(b: Expr, g: Expr, row: Expr, *d: Expr) -> Expr:
-        return te.sum(shares[b, g, segment, row] * (partial if d else totals)[(b, g, segment, row, *d)], segment)
-
-    norms, sums = part("norm", by_row, joined), part("sum", rows.shape, joined)
-
-    def element(b: Expr, token: Expr, head: Expr, d: Expr) -> Expr:
-        row = b, head // share, token * share + head % share
-        return sums[(*row, d)] / norms[row]
-
+    top = part("top", by_head, lambda b, t, g, h: te.max(peaks[b, g, segment, t, h], segment))
+    shares = part("share", (*by_head, segments), lambda b, t, g, h, s: te.exp(peaks[b, g, s, t, h] - top[b, t, g, h]))
+    norms, sums = part("norm", by_head, joined), part("sum", (*by_head, features), joined)
     return te.compute(queries.shape, element, name)
 
 
-def _positions_by_row(positions: Tensor, room: Expr, share: Expr, name: str) -> Tensor:
+def _checked_positions(positions: Tensor, count: Expr, name: str) -> Tensor:
     code = Loops(f"{name}_positions")
-    result = code.result((positions.shape[0], positions.shape[1] * share), "int32")
-    with code.grid(result.shape) as (b, row):
-        code.store(result[b, row], _within(code, "position", positions[b, row // share], room))
+    result = code.result(positions.shape, "int32")
+    with code.grid(result.shape) as token:
+        code.store(result[token], _within(code, "position", positions[token], count))
     return code.finish()[0]

@@ -1,7 +1,7 @@
 """The rule for attention over a cache in segments, each of which has a softmax of its own.
 
-A task takes some rows of queries through one segment, whose keys and values are read where they lie. So one query
-has as many tasks as there are segments. No sum's order depends on the number of rows.
+A task takes some tokens through one segment, whose keys and values are read where they lie, so even one token has a
+task for each segment. A tile's rows are the heads of one token that share their keys. Every token runs the same code.
 """
 
 from treadle.ir.expr import Buffer, static
@@ -18,14 +18,14 @@ from treadle.schedules.threads import run_on_threads, share_among_threads
 from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.notes import Size
 
-_TALLEST = 6
-_TILES_IN_TASK = 16
+_TALLEST = 8
+_TOKENS_IN_TASK = 32
 
 
 def _reads_a_cache(ctx: Context, handle: BlockRV) -> bool:
     """Whether it is a batch of GEMMs of fixed N and K, and data says where each B is."""
     gemm = gemm_of(ctx.block(handle))
-    if gemm is None or gemm.m is None or len(gemm.batch) != 3 or all(index.pure for index in gemm.b.indices):
+    if gemm is None or len(gemm.batch) != 3 or all(index.pure for index in gemm.b.indices):
         return False
     return all(static(axis.extent) for axis in (gemm.n, *gemm.k)) and stride(gemm.b, gemm.n.var) == 1
 
@@ -41,18 +41,17 @@ def cached_attention(ctx: Context, handle: BlockRV) -> None:
     scores, *softmax = (stage for stage in within if stage is not weigher)
     for stage in (scorer, *within, *joining):
         ctx.take(stage)
-    tile, unroll = _tile(ctx, scorer), Size.named("unroll", plan_unrolling(ctx))
+    unroll = Size.named("unroll", plan_unrolling(ctx))
 
-    with section(sch, "A task takes tiles of rows through both matmuls of one segment, and the softmax between them."):
-        *segments, row, _ = sch.get_loops(scores)
-        tiles, _ = split(sch, row, tile.named[0], "tile", "row")
-        count = Size.named("tiles_in_task", ctx.choose("chunk", _TILES_IN_TASK, (4, 8, 32, 64)))
-        chunk, tiles = split(sch, tiles, count, "chunk", "tile")
-        compute_all_at(sch, [scorer], tiles)
+    with section(sch, "A task takes tokens through both matmuls of one segment, and the softmax between them."):
+        *segments, token, _, _ = sch.get_loops(scores)
+        count = Size.named("tokens_in_task", ctx.choose("chunk", _TOKENS_IN_TASK, (4, 8, 16, 64)))
+        chunk, token = split(sch, token, count, "chunk", "token")
+        compute_all_at(sch, [scorer], token)
         for stage in (*softmax, weigher):
-            sch.reverse_compute_at(stage, tiles, preserve_unit_loops=True)
-        multiply(sch, scorer, *tile.named, unroll=unroll, epilogue=scores)
-        multiply(sch, weigher, *tile.named, unroll=unroll)
+            sch.reverse_compute_at(stage, token, preserve_unit_loops=True)
+        multiply(sch, scorer, *_tile(ctx, scorer), unroll=unroll, epilogue=scores)
+        multiply(sch, weigher, *_tile(ctx, weigher), unroll=unroll)
         for stage in softmax:
             if is_injective(ctx.block(stage)):
                 elementwise(ctx, stage, len(segments) + 2)
@@ -81,9 +80,9 @@ def _stages_after(ctx: Context, scorer: BlockRV, stages: list[BlockRV]) -> tuple
 
 
 def _tile(ctx: Context, handle: BlockRV) -> Tile:
-    """Two vectors wide, so that it suits the features too."""
-    lanes, gemm = ctx.lanes(handle), require_gemm(ctx.sch, handle)
-    best, *others = register_tiles(ctx, _TALLEST * _TILES_IN_TASK, 2 * lanes, lanes, min(_TALLEST, gemm.rows))
+    gemm = require_gemm(ctx.sch, handle)
+    rows, columns = size(ctx.block(handle).axes[-3].extent), size(gemm.n.extent)
+    best, *others = register_tiles(ctx, rows, columns, ctx.lanes(handle), _TALLEST)
     return ctx.choose("tile", best, others[:3])
 
 

@@ -15,7 +15,7 @@ from treadle.frontend.builder.folding import Sizes, fold
 from treadle.frontend.builder.stretching import may_stretch
 from treadle.ir.builder import GraphBuilder
 from treadle.ir.expr import FALSE, ONE, TRUE, Const, Expr, Var, as_expr, as_index, product, select
-from treadle.ir.graph import Graph, OpCall, OpKind, SizeCall, Value
+from treadle.ir.graph import Constant, Graph, OpCall, OpKind, SizeCall, Value
 from treadle.ir.stmt import PrimFunc
 from treadle.ir.visit import subexpressions
 from treadle.ops.axes import with_item
@@ -65,6 +65,7 @@ class Emitter:
         self._materialized: ChainMap[Value, Value] = outer._materialized.new_child() if outer else ChainMap()
         self._facts: ChainMap[Expr, None] = outer._facts.new_child() if outer else ChainMap()
         self._sizes_seen: set[Expr] = set()
+        self._reshaped: dict[Value, Constant] = outer._reshaped if outer else {}
 
     def emit(self, name: str, *args: Any, **attrs: Any) -> Value:
         """The result of the operator `R.<name>`."""
@@ -77,6 +78,8 @@ class Emitter:
             (result,) = self._bind(call)
             if result.dtype not in dt.FLOATS or name == "concat":
                 self._data.producers[result] = call
+            if op.kind is OpKind.RESHAPE and (constant := self.constant_behind(call.args[0])):
+                self._reshaped[result] = constant
         elif isinstance(result, Sizes) and result.dtype == "int32":
             low, high = dt.limits("int32")
             for size in result.elements:
@@ -124,6 +127,10 @@ class Emitter:
     def integers(self, value: Value) -> list[Expr] | None:
         """The elements of a small integer or boolean tensor. Any that hold data go through `size` or `scalar`."""
         return self._data.integers(value)
+
+    def constant_behind(self, value: Value) -> Constant | None:
+        """The constant that `value` is, in any shape."""
+        return value if isinstance(value, Constant) else self._reshaped.get(value)
 
     def parts(self, value: Value) -> Sequence[Value]:
         """The tensors that were joined to make `value`, or else itself. Some may be constants though it is not."""

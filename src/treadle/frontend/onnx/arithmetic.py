@@ -8,6 +8,7 @@ from treadle.errors import UnsupportedError
 from treadle.frontend.builder.composites import bitcast, general_power, simple_power
 from treadle.frontend.builder.folding import is_scalar_constant, scalar
 from treadle.frontend.onnx.files import dtype_of
+from treadle.frontend.onnx.narrow_integers import NarrowIntegers
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.graph import Value
 
@@ -104,7 +105,8 @@ def _is_inf(node: Node) -> Value:
 def _cast(node: Node) -> Value:
     node.ignore("saturate", "round_mode")  # these are about 8-bit floats
     dtype = dtype_of(node.attribute("to"), "its result") if node.op_type == "Cast" else node.input(1).dtype
-    return node.graph.cast(node.input(), dtype)
+    x = node.input()
+    return node.emit("astype", x, dtype=dtype) if isinstance(x, NarrowIntegers) else node.graph.cast(x, dtype)
 
 
 @converts("BitCast")

@@ -9,6 +9,7 @@ from treadle.frontend.builder.composites import progression, progression_up_to
 from treadle.frontend.builder.data import is_from_data
 from treadle.frontend.builder.folding import is_scalar_constant, tensor_of
 from treadle.frontend.onnx.files import dtype_of
+from treadle.frontend.onnx.narrow_integers import refuse_narrow
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import Const, maximum
 from treadle.ir.graph import Constant, Value
@@ -33,6 +34,7 @@ def _constant_of_shape(node: Node) -> Value:
     if (tensor := node.attribute("value")) is None:
         return node.emit("zeros", shape=node.sizes(0))
     fill = node.model.constant(tensor, "value")
+    refuse_narrow([fill])
     if not is_scalar_constant(fill):
         raise ModelError("its value must have one element")
     value = Const(fill.numpy().reshape(-1)[0], fill.dtype)

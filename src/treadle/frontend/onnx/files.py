@@ -15,11 +15,13 @@ from onnx import TensorProto, numpy_helper
 from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.onnx.locations import is_within_reach
+from treadle.frontend.onnx.narrow_integers import NARROW_TYPES, NarrowIntegers
 from treadle.frontend.onnx.runtime_operators import runtime_function
 from treadle.frontend.onnx.snapshot import Snapshot
 from treadle.frontend.onnx.wire import Span, skim
 from treadle.ir.expr import as_indices
 from treadle.ir.graph import Constant, TensorType
+from treadle.ops.blocks.linear import pack_bits
 
 _DTYPES = {
     getattr(TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(name, name.upper())): name for name in dt.BITS
@@ -80,7 +82,8 @@ class ModelFile:
             return self.proto
         proto = onnx.ModelProto.FromString(bytes(self._file.data))
         for tensor in _external_tensors(proto):
-            tensor.raw_data = self.constant(tensor, tensor.name).numpy().tobytes()
+            constant = self.constant(tensor, tensor.name)
+            tensor.raw_data = (constant.packed if isinstance(constant, NarrowIntegers) else constant).numpy().tobytes()
             tensor.data_location = TensorProto.DEFAULT
             del tensor.external_data[:]
         return proto
@@ -100,8 +103,9 @@ class ModelFile:
     def constant(self, tensor: TensorProto, name: str, left_out: Span | None = None) -> Constant:
         """A handle for `tensor`, whose raw data may have been `left_out` in the model's own file."""
         what, shape = f"tensor {name!r}", tuple(tensor.dims)
-        dtype = dtype_of(tensor.data_type, what)
-        size = math.prod(shape) * dt.itemsize(dtype)
+        bits, dtype = NARROW_TYPES.get(tensor.data_type) or (None, dtype_of(tensor.data_type, what))
+        size = -(-math.prod(shape) * bits // 8) if bits else math.prod(shape) * dt.itemsize(dtype)
+        stored, layout = ("uint8", (size,)) if bits else (dtype, shape)
         if min(shape, default=0) < 0:
             raise ModelError(f"{what} has a negative dimension: its shape is {list(shape)}")
         fetch: Callable[[], np.ndarray]
@@ -109,10 +113,12 @@ class ModelFile:
             file, span = (self._file, left_out) if left_out else self._locate(tensor, what, size)
             if span.stop - span.start != size:
                 raise ModelError(f"{what} of shape {list(shape)} needs {size} bytes, but has {span.stop - span.start}")
-            fetch = partial(file.fetch, span.start, dt.to_numpy(dtype), shape)
+            fetch = partial(file.fetch, span.start, dt.to_numpy(stored), layout)
         else:
-            fetch = _decode(tensor, what).view  # now, since a caller may go on to edit its own proto
-        return Constant(name, TensorType(as_indices(shape), dtype), fetch)
+            array = _decode(tensor, what)  # now, since a caller may go on to edit its own proto
+            fetch = (pack_bits(array.astype(dtype).reshape(-1), bits) if bits else array).view
+        constant = Constant(name, TensorType(as_indices(layout), stored), fetch)
+        return NarrowIntegers(constant, shape, bits, dtype) if bits else constant
 
     def _locate(self, tensor: TensorProto, what: str, size: int) -> tuple[Snapshot, Span]:
         entries = _external_entries(tensor)

@@ -4,6 +4,8 @@ A product multiplies the 8-bit operands as they are, and sums in int32. Zero poi
 they become corrections by the sums of rows and columns. Integers wrap, so that changes no result.
 """
 
+from collections.abc import Sequence
+
 from treadle import dtype as dt
 from treadle.errors import ModelError
 from treadle.frontend.builder.composites import matrix_product
@@ -29,11 +31,14 @@ def _spread(node: Node, parameter: Value) -> Value:
     axis = position(axis, len(shape))
     if block <= 0:
         return node.graph.reshape(parameter, with_item([ONE] * len(shape), axis, shape[axis]))
+    return spread_over_blocks(node, parameter, shape, axis, block)
+
+
+def spread_over_blocks(node: Node, parameter: Value, shape: Sequence[Expr], axis: int, block: int) -> Value:
     if len(parameter.shape) != len(shape):
         raise ModelError(f"blocks of {list(shape)} cannot have parameters of shape {list(parameter.shape)}")
     node.graph.agree(parameter.shape[axis], ceildiv(shape[axis], block))
-    blocks = node.emit("floor_divide", node.emit("arange", shape[axis]), scalar(block, dt.INDEX))
-    return node.emit("take", parameter, blocks, axis=axis)
+    return node.emit("spread_blocks", parameter, axis=axis, block=block, size=shape[axis])
 
 
 def _named_dtype(node: Node, attribute: str) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnx import FunctionProto, GraphProto, NodeProto
@@ -16,9 +16,11 @@ from treadle.frontend.onnx.custom import definition_of
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.functions import default_opset, instantiated, standard_body
 from treadle.frontend.onnx.kernels import call_definition
+from treadle.frontend.onnx.narrow_integers import NARROW_READERS, refuse_narrow
 from treadle.frontend.onnx.node import CONVERTERS, InvalidOperands, Node, extension_of
 from treadle.frontend.onnx.ordering import label, names_read, needed, producers_of
 from treadle.ir.graph import TensorType, Value
+from treadle.ops.blocks.linear import Blocks
 
 _WIDENED = frozenset(
     """AffineGrid Celu Mean Mish NegativeLogLikelihoodLoss Pow Selu SoftmaxCrossEntropyLoss Sum SwiGLU Swish
@@ -33,7 +35,7 @@ class Scope:
 
     `prefix` goes before the label of each node. The nodes that define a standard operator are all credited to `alias`.
     `iterations` are the counters of the loops around. Unseeded random nodes share the call's `seed`, and each takes a
-    number from `streams`.
+    number from `streams`. `blocks` are the weights that nodes have joined so far, by what they were made of.
     """
 
     model: ModelFile
@@ -46,6 +48,7 @@ class Scope:
     named: set[Value] = field(default_factory=set)
     seed: Value = field(default_factory=lambda: Value("seed", TensorType((), "int64")))
     streams: Iterator[int] = field(default_factory=itertools.count)
+    blocks: dict[Hashable, Blocks] = field(default_factory=dict)
 
     def convert(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         """Converts nodes that are in order, and gives the values of `outputs`."""
@@ -68,6 +71,7 @@ class Scope:
         self.graph.builder.sources = sources
         if missing := [name for name in outputs if self.values[name] is None]:
             raise ModelError(f"its output {missing[0]!r} is an input that is left out")
+        refuse_narrow(map(self.values.__getitem__, outputs))
         return list(filter(None, map(self.values.__getitem__, outputs)))
 
     def inline(self, graph: GraphProto, args: Sequence[Value], emitter: Emitter, *iteration: Value) -> list[Value]:
@@ -86,6 +90,7 @@ class Scope:
     def _results(self, proto: NodeProto, used: Collection[str]) -> Mapping[str, Value]:
         inputs = [self.values[name] if name else None for name in proto.input]
         if definition := definition_of(proto.domain, proto.op_type):
+            refuse_narrow(inputs)
             return _by_name(proto, call_definition(definition, proto, inputs, self.graph, self.model), used)
         if function := self.model.function(proto):
             return self._call(function, proto, inputs, used, self.alias)
@@ -96,6 +101,7 @@ class Scope:
         return {name: self.graph.cast(x, dtype) for name, x in self._standard(proto, wide, used).items()}
 
     def _standard(self, proto: NodeProto, inputs: Sequence[Value | None], used: Collection[str]) -> Mapping[str, Value]:
+        refuse_narrow(() if proto.op_type in NARROW_READERS else inputs)
         node = Node(proto, inputs, self)
         converter = extension.converter if (extension := extension_of(proto)) else CONVERTERS.get(proto.op_type)
         if converter is None:

@@ -9,33 +9,58 @@ import numpy as np
 
 from treadle import dtype as dt
 from treadle.ir.expr import product, static
-from treadle.ir.graph import Constant, Graph, OpCall, Value
+from treadle.ir.graph import Constant, Graph, OpCall, OpKind, Value
 from treadle.ir.instructions import dot_instruction
 from treadle.ops.blocks.conversions import ROUNDED_TOGETHER
 from treadle.ops.blocks.formats import format_named
 from treadle.ops.blocks.packed import sum_factor
+from treadle.passes.quantization.linear_weights import LinearWeights
 from treadle.passes.rewriting import Replacement, Rewriter, op, rewrite
 from treadle.passes.shapes import permutation
 from treadle.passes.simplify.common_subexpressions import eliminate_common_subexpressions
 from treadle.target import Target
+from treadle.target.gpu import GPUTarget
 
 _NARROW = ("float16", "bfloat16", "int8", "uint8")
+_WIDENERS = ("astype", "dequantize_blocks", "dequantize_linear", "permute_dims")
+_SPELLINGS = (*_WIDENERS, "spread_blocks", "subtract", "multiply")
 
 
 def keep_weights_compressed(graph: Graph, target: Target) -> Graph:
     calls = (binding.call for binding in graph.bindings if isinstance(binding.call, OpCall))
-    if not any(call.op.name == "dequantize_blocks" or _widens_weights(call) for call in calls):
+    if not any(_is_narrow_matrix(arg) for call in calls if call.op.name in _WIDENERS for arg in call.args[:1]):
         return graph
-    packer = _Packer(target)
-    packed = rewrite(rewrite(graph, packer.multiply, _read_narrow), packer.look_up)
-    return eliminate_common_subexpressions(packed)
+    packer, near = _Packer(target), _Weights() if graph.data_sizes else lambda *_: None
+    spelled = rewrite(graph, near, *([] if isinstance(target, GPUTarget) else [LinearWeights()]))
+    packed = rewrite(rewrite(spelled, packer.multiply, _read_narrow), packer.look_up)
+    is_changed = [each.call for each in packed.bindings] != [each.call for each in graph.bindings]
+    return eliminate_common_subexpressions(packed) if is_changed else graph
+
+
+def _is_narrow_matrix(value: Value) -> bool:
+    return isinstance(value, Constant) and value.dtype in _NARROW and len(value.shape) == 2
+
+
+class _Weights:
+    """No rule sees past the binding of a size, so what was computed from constants before one is spelled again."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Value, OpCall] = {}
+
+    def __call__(self, graph: Rewriter, call: OpCall, results: tuple[Value, ...]) -> Replacement:
+        hidden = [arg for arg in dict.fromkeys(call.args) if arg in self._calls and not graph.producer(arg)]
+        is_fixed = len(results) == 1 and all(isinstance(arg, Constant) or arg in self._calls for arg in call.args)
+        if hidden and (is_fixed or call.op.name in ("matmul", "take")):
+            again = {arg: graph.emit(self._calls[arg]) for arg in hidden}
+            return graph.emit_all(OpCall(call.op, tuple(again.get(arg, arg) for arg in call.args), call.attrs))
+        if is_fixed and (call.op.name in _SPELLINGS or call.op.kind is OpKind.RESHAPE):
+            self._calls[results[0]] = call
+        return None
 
 
 def _widens_weights(call: OpCall) -> bool:
     is_cast = call.op.name == "astype" and dt.canonical(call.attrs["dtype"]) == "float32"
-    return (
-        is_cast and isinstance(weight := call.args[0], Constant) and weight.dtype in _NARROW and len(weight.shape) == 2
-    )
+    return is_cast and _is_narrow_matrix(call.args[0])
 
 
 def _before_transpose(graph: Rewriter, value: Value) -> Value | None:
@@ -78,12 +103,12 @@ class _Packer:
         if weight is None or not (blocks := graph.producer(weight, "dequantize_blocks")):
             return None
         data, name, rounding = call.args[0], blocks.attrs["format"], graph.producer(call.args[0], "round_blocks")
-        layout = self._layout(name, is_integer=rounding is not None)
+        layout = self._layout(name)
         self._layouts[blocks.args[0], name] = layout
         rows = graph.emit(op("reshape", (rounding or call).args[0], (product(data.shape[:-1]), data.shape[-1])))
         operands = [rows]
         if rounding:
-            packing = op("pack_activations", rows, layout.depth, sum_factor(format_named(name)))
+            packing = self._packing_of(rows, name, layout)
             operands = list(graph.emit_all(packing, absorbing=[data], credited=False))
         tensors = [*operands, *_packed(graph, blocks, layout)]
         matmul = op("packed_dot" if rounding else "packed_matmul", tensors, name, layout.depth, weight.shape[0])
@@ -104,16 +129,16 @@ class _Packer:
         tensors = [checked, *_packed(graph, blocks, layout)]
         return graph.emit(op("packed_rows", tensors, name, layout.depth), absorbing=call.args[:1])
 
-    def _layout(self, name: str, is_integer: bool) -> _Layout:
-        """Without VNNI, a byte is two digits, and the registers hold only half a step of those.
-
-        In floats, one row needs two vectors to hide the latency of its sums.
-        """
+    def _layout(self, name: str) -> _Layout:
+        """A panel is two vectors wide, which share each broadcast of an activation."""
         found, lanes = format_named(name), max(self._target.lanes("float32"), 4)
-        has_room = found.bits < 8 or not is_integer or dot_instruction("uint8", "int8", self._target.features)
-        groups = (found.values, *(field.group for field in found.fields))
-        is_whole = has_room and not any(group % ROUNDED_TOGETHER for group in groups)
-        return _Layout(lanes if is_integer else 2 * lanes, ROUNDED_TOGETHER if is_whole else ROUNDED_TOGETHER // 2)
+        is_whole = not any(group % ROUNDED_TOGETHER for group in (found.values, *(x.group for x in found.fields)))
+        return _Layout(2 * lanes, ROUNDED_TOGETHER if is_whole else ROUNDED_TOGETHER // 2)
+
+    def _packing_of(self, rows: Value, name: str, layout: _Layout) -> OpCall:
+        """Without VNNI, two products of whole bytes may overflow 16 bits. It is then quicker to multiply int16."""
+        found, has_vnni = format_named(name), dot_instruction("uint8", "int8", self._target.features)
+        return op("pack_activations", rows, layout.depth, sum_factor(found), shorts=found.bits == 8 and not has_vnni)
 
 
 def _packed(graph: Rewriter, blocks: OpCall, layout: _Layout) -> list[Value]:

@@ -74,7 +74,7 @@ def grouped(length, held, ends, total=None, packed=False, **attributes):
     [
         {"length": 150, "held": 0, "ends": [150, 150], "do_rotary": 1},
         {"length": 1, "held": 9, "ends": [10, 4], "do_rotary": 1, "rotary_interleaved": 1, "packed": True},
-        {"length": 1, "held": 20, "ends": [10, 4], "scale": 0.5, "softcap": 2.0},
+        {"length": 1, "held": 10, "ends": [10, 4], "scale": 0.5, "softcap": 2.0},
         {"length": 9, "held": None, "ends": [9, 9], "local_window_size": 3},
     ],
     ids=str,

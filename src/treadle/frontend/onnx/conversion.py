@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from treadle.errors import InputError, UnsupportedError
 from treadle.frontend.builder.emitter import Emitter
+from treadle.frontend.onnx.buffers import with_state
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.functions import default_opset
 from treadle.frontend.onnx.inputs import parameters
@@ -27,7 +28,9 @@ def _require_tensors(names: Sequence[str], defined: Collection[str]) -> None:
             raise InputError(f"outputs names {name!r}, which is not a tensor of the model{hint}")
 
 
-def convert(model: ModelFile, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None) -> Module:
+def convert(
+    model: ModelFile, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None, state: Mapping[str, str]
+) -> Module:
     if (count := len(model.proto.graph.node)) > MOST_NODES:
         raise UnsupportedError(f"the model has {count:,} nodes; the limit is {MOST_NODES:,}")
     graph, nodes = model.proto.graph, list(model.proto.graph.node)
@@ -57,4 +60,5 @@ def convert(model: ModelFile, shapes: Mapping[str, Sequence[int]], outputs: Sequ
     main = emitter.builder.finish(tensors, outputs)
     if scope.seed in main.consumers:
         main = replace(main, params=(*main.params, scope.seed)).with_attr(FRESH_SEED, True)
+    main = with_state(main, state) if state else main
     return Module({**emitter.kernels, "main": main}, {"source_files": model.external_paths})

@@ -4,12 +4,12 @@ from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.builder.attention import HeadGroups, attention_mask
 from treadle.frontend.builder.folding import scalar
-from treadle.frontend.builder.movement import split, stretched
+from treadle.frontend.builder.movement import split
 from treadle.frontend.onnx.attention import attention_scores, by_head, by_position
 from treadle.frontend.onnx.node import Node, converts_extension
 from treadle.frontend.onnx.reductions import normalized_rows
 from treadle.frontend.onnx.runtime_operators import DOMAIN
-from treadle.ir.expr import ONE, ZERO, Expr, as_index, maximum, minimum
+from treadle.ir.expr import ONE, ZERO, Expr, as_index, minimum
 from treadle.ir.graph import Value
 
 
@@ -98,19 +98,14 @@ def _starts(node: Node, lasts: Value, length: Expr, total: Expr, room: Expr) -> 
     return _below(node, starts, room + 1)
 
 
-def _present(node: Node, past: Value | None, new: Value, starts: Value, size: Expr) -> Value:
-    """The past up to each start, then the new rows, and then zeros up to `size`."""
-    graph, emit, (batch, groups, length, features) = node.graph, node.emit, new.shape
-    held = ZERO if past is None else past.shape[2]
-    joined = new if past is None else graph.concat([graph.shaped(past, (batch, groups, held, features)), new], 2)
-    places = emit("arange", size)
-    offsets = emit("subtract", places, starts)
-    is_used, is_old = emit("less", offsets, graph.scalar(length)), emit("less", places, starts)
-    rows = emit("where", is_old, places, emit("add", offsets, graph.scalar(held)))
-    rows, column = emit("where", is_used, rows, scalar(0, dt.INDEX)), (batch, ONE, size, ONE)
-    index = stretched(graph, graph.respell(rows, column), (batch, groups, size, features))
-    gathered = emit("gather_elements", joined, index, axis=2)
-    return emit("where", graph.respell(is_used, column), gathered, scalar(0, new.dtype))
+def _present(node: Node, past: Value | None, new: Value, starts: Value, total: Expr) -> Value:
+    """The past, made as long as `total` if it is not, with the new rows at each start."""
+    graph, (batch, groups, _, features) = node.graph, new.shape
+    if past is None:
+        room = node.emit("zeros", shape=(batch, groups, total, features), dtype=new.dtype)
+    else:
+        room = node.emit("reserve", graph.shaped(past, (batch, groups, past.shape[2], features)), axis=2, size=total)
+    return node.emit("append_rows", room, new, graph.respell(starts, [batch]), axis=2, end=total)
 
 
 def _visible_keys(node: Node, positions: Value, lasts: Value, keys: Expr) -> Value:
@@ -156,16 +151,20 @@ def _group_query_attention(node: Node) -> tuple[Value, ...]:
     (batch, _, length, _), held = query.shape, ZERO if pasts[0] is None else pasts[0].shape[2]
     graph.require(length <= total, "{0} new tokens are more than total_sequence_length, {1}", length, total)
     lasts = _below(node, graph.reshape(node.input(5), (batch, ONE)), total)
-    starts, size = _starts(node, lasts, length, total, minimum(held, total - length)), maximum(held, total)
+    starts = _starts(node, lasts, length, total, minimum(held, total - length))
     positions, interleaved = emit("add", starts, emit("arange", length)), bool(node.attribute("rotary_interleaved"))
     if node.attribute("do_rotary"):
         caches = node.input(7), node.input(8)
         query, news[0] = (_rotated(node, x, positions, caches, interleaved) for x in (query, news[0]))
-    key, value = (_present(node, past, new, starts, size) for past, new in zip(pasts, news))
+    presents = [_present(node, past, new, starts, total) for past, new in zip(pasts, news)]
+    key, value = (graph.cut(present, 2, 0, total) for present in presents)
     shared, wide = HeadGroups(graph, groups, heads, length), dt.accumulator(dtype)
     _, scores = attention_scores(node, shared.as_rows(query), key, node.attribute("scale") or None)
-    visible = _visible_keys(node, positions, lasts, key.shape[2])
-    mask = attention_mask(graph, (batch, heads, length, key.shape[2]), wide, [visible], group=shared.size)
+    visible = _visible_keys(node, positions, lasts, total)
+    mask = attention_mask(graph, (batch, heads, length, total), wide, [visible], group=shared.size)
     weights = emit("nn.softmax", mask.on_scores(scores, shared.as_rows))
-    result = mask.on_values(lambda kept: shared.as_heads(emit("matmul", weights, kept, out_dtype=wide)), value)
-    return by_position(node, graph.cast(mask.zero_hidden_rows(result), dtype)), key, value
+    # No value needs hiding: all those below `total` are of the sequence's own tokens, or zeros.
+    result = shared.as_heads(emit("matmul", weights, value, out_dtype=wide))
+    if node.attribute("local_window_size") > 0:  # padding may lie further than that from the last token
+        result = mask.zero_hidden_rows(result)
+    return by_position(node, graph.cast(result, dtype)), *presents

@@ -30,16 +30,12 @@ def plan_updates(graph: Graph, launches: Sequence[Launch]) -> Storage:
             continue
         old = views.get(argument, argument)
         is_read_once = [views.get(arg, arg) for arg in binding.call.args].count(old) == 1
-        if (
-            last_reader[old] is not binding
-            or old in kept
-            or not is_read_once
-            or graph.last_size(result.shape) is not None
-        ):
+        if last_reader[old] is not binding or old in kept or not is_read_once:
             continue
-        if old in graph.params:
+        arena, is_computed = graph.last_size(result.shape), old in graph.producers
+        has_room = argument.type == result.type and graph.last_size(old.shape) is arena
+        if old in graph.params and arena is None:
             sources[result] = old
-        elif old in graph.producers and isinstance(graph.producers[old].call, KernelCall):
-            if graph.last_size(old.shape) is None:
-                firsts[result] = firsts.get(old, old)
+        elif is_computed and has_room and isinstance(graph.producers[old].call, KernelCall):
+            firsts[result] = firsts.get(old, old)
     return Storage({value: firsts.get(owner, owner) for value, owner in views.items()} | firsts, sources)

@@ -15,33 +15,38 @@ from treadle.ops.blocks.conversions import ROUNDED_TOGETHER
 from treadle.ops.blocks.formats import format_named
 from treadle.ops.blocks.packed import sum_factor
 from treadle.passes.quantization.linear_weights import LinearWeights
-from treadle.passes.rewriting import Replacement, Rewriter, op, rewrite
+from treadle.passes.rewriting import Replacement, Rewriter, Rule, op, rewrite
 from treadle.passes.shapes import permutation
 from treadle.passes.simplify.common_subexpressions import eliminate_common_subexpressions
 from treadle.target import Target
 from treadle.target.gpu import GPUTarget
 
 _NARROW = ("float16", "bfloat16", "int8", "uint8")
-_WIDENERS = ("astype", "dequantize_blocks", "dequantize_linear", "permute_dims")
-_SPELLINGS = (*_WIDENERS, "spread_blocks", "subtract", "multiply")
+_WIDENERS = ("astype", "dequantize_linear", "permute_dims")
+_SPELLINGS = (*_WIDENERS, "dequantize_blocks", "spread_blocks", "subtract", "multiply")
 
 
 def keep_weights_compressed(graph: Graph, target: Target) -> Graph:
     calls = (binding.call for binding in graph.bindings if isinstance(binding.call, OpCall))
-    if not any(_is_narrow_matrix(arg) for call in calls if call.op.name in _WIDENERS for arg in call.args[:1]):
+    if not any(map(_may_expand_weights, calls)):
         return graph
-    packer, near = _Packer(target), _Weights() if graph.data_sizes else lambda *_: None
-    spelled = rewrite(graph, near, *([] if isinstance(target, GPUTarget) else [LinearWeights()]))
+    rules: list[Rule] = [_Respeller()] if graph.data_sizes else []
+    rules += [] if isinstance(target, GPUTarget) else [LinearWeights()]  # a GPU's tiles need the weights whole
+    packer, spelled = _Packer(target), rewrite(graph, *rules)
     packed = rewrite(rewrite(spelled, packer.multiply, _read_narrow), packer.look_up)
     is_changed = [each.call for each in packed.bindings] != [each.call for each in graph.bindings]
     return eliminate_common_subexpressions(packed) if is_changed else graph
+
+
+def _may_expand_weights(call: OpCall) -> bool:
+    return call.op.name == "dequantize_blocks" or (call.op.name in _WIDENERS and _is_narrow_matrix(call.args[0]))
 
 
 def _is_narrow_matrix(value: Value) -> bool:
     return isinstance(value, Constant) and value.dtype in _NARROW and len(value.shape) == 2
 
 
-class _Weights:
+class _Respeller:
     """No rule sees past the binding of a size, so what was computed from constants before one is spelled again."""
 
     def __init__(self) -> None:

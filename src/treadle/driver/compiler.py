@@ -103,11 +103,8 @@ def compile(
 
 @within_the_stack()
 @default_float_mode()
-def compile_lazily(
-    digest: str, make: Callable[[], Module], target: Target | str, threads: int | None, sources: Sequence[Path]
-) -> Model:
+def compile_lazily(digest: str, make: Callable[[], Module], scheduler: Scheduler, sources: Sequence[Path]) -> Model:
     """`compile` of a module that is made only if the cache lacks it. `digest` stands for all that it depends on."""
-    scheduler = Scheduler(as_target(target), choose_threads(threads))
     entry = entry_for(digest, scheduler)
     artifact = _cached(entry, lambda: _compile(make(), scheduler, None, None, entry, no_progress))
     return Model(artifact, scheduler.threads, sources=sources)

@@ -16,7 +16,7 @@ import numpy as np
 from treadle import dtype as dt
 from treadle.errors import ScriptError, UnsupportedError
 from treadle.ir.expr import FLOAT_FUNCTIONS, Binary, Call, Cast, Const, Expr, Select, Var
-from treadle.ir.instructions import DOT_INSTRUCTIONS, halves
+from treadle.ir.instructions import DOT_INSTRUCTIONS, WORD_DOTS, halves, word_dot
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv,
@@ -51,8 +51,8 @@ def operation(expr: Expr) -> Callable[..., Any]:
             return lambda x: (x * (abs(x) >= np.finfo("float32").tiny)).astype(result)
         case Call("same_address"):
             return np.equal
-        case Call("dot_bytes"):
-            return _dot_bytes
+        case Call(op) if op in WORD_DOTS:
+            return partial(word_dot, op)
         case Call(op) if op in DOT_INSTRUCTIONS:
             return lambda *args: sum(a.astype(result) * b.astype(result) for a, b in zip(*halves(args)))
         case Call("fma"):
@@ -63,11 +63,6 @@ def operation(expr: Expr) -> Callable[..., Any]:
             function = _NOT_NUMPYS.get(op) or getattr(np, op)
             return lambda *args: function(*(x.astype(np.float64) for x in args)).astype(result)[()]
     raise UnsupportedError(f"the interpreter cannot evaluate {expr}; compile the function with build instead")
-
-
-def _dot_bytes(*words: Any) -> Any:
-    pairs = ((a >> shift, b >> shift) for a, b in zip(*halves(words)) for shift in range(0, 32, 8))
-    return sum(a.astype("uint8").astype("int32") * b.astype("int8") for a, b in pairs)
 
 
 def _fma(a: float, b: float, c: float, is_final: bool) -> float:

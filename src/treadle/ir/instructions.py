@@ -6,6 +6,8 @@ instruction, so a vectorised loop around it makes the instruction of any width. 
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any
 
 from treadle import dtype as dt
@@ -97,15 +99,35 @@ def halves(operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     return operands[: len(operands) // 2], operands[len(operands) // 2 :]
 
 
+WORD_DOTS = {"dot_bytes": ("uint8", "int8"), "dot_shorts": ("int16", "int16")}
+"""The sums of products that run on any target, each with the types of the numbers in its two kinds of words."""
+
+
 def dot_bytes(*words: Any) -> Call:
     """The exact sum of the products of unsigned bytes and signed ones, four to a uint32. The unsigned words come first.
 
-    It runs on any target: as `vpdpbusd`, or else as `vpmaddubsw` with 16-bit sums that are proved not to overflow.
+    On x86 it is `vpdpbusd`, or else `vpmaddubsw` with 16-bit sums that are proved not to overflow.
     """
+    return _word_dot("dot_bytes", words)
+
+
+def dot_shorts(*words: Any) -> Call:
+    """Likewise of int16, two to a uint32. On x86 it is `vpdpwssd` or `vpmaddwd`."""
+    return _word_dot("dot_shorts", words)
+
+
+def _word_dot(name: str, words: Sequence[Any]) -> Call:
     values = [as_expr(word, "uint32") for word in words]
     if not values or len(values) % 2 or any(value.dtype != "uint32" for value in values):
-        raise ScriptError("dot_bytes takes some uint32 of unsigned bytes, then as many of signed bytes")
-    return Call("dot_bytes", values, "int32")
+        raise ScriptError(f"{name} takes some uint32 of one factor's numbers, then as many of the other's")
+    return Call(name, values, "int32")
+
+
+def word_dot(name: str, *words: Any) -> Any:
+    """The meaning of one of `WORD_DOTS`, for expressions and for NumPy's numbers alike."""
+    first, second = WORD_DOTS[name]
+    pairs = ((a >> shift, b >> shift) for a, b in zip(*halves(words)) for shift in range(0, 32, dt.BITS[first]))
+    return reduce(add, (a.astype(first).astype("int32") * b.astype(second).astype("int32") for a, b in pairs))
 
 
 def normal_bfloat16(value: Any) -> Call:

@@ -8,13 +8,13 @@ from treadle.frontend.builder.emitter import Emitter
 from treadle.ir.expr import ONE, SizeVar, as_indices
 from treadle.ir.graph import Constant, TensorType, Value
 from treadle.ir.module import Module
-from treadle.llm.checkpoint import Checkpoint
+from treadle.llm.checkpoint import Checkpoint, rotating_halves
 from treadle.llm.layers import Layers
 from treadle.ops.caches import SEGMENT
 
 
 def decoder(checkpoint: Checkpoint, quantize: str | None, cache_dtype: str) -> Module:
-    """It takes as many `tokens` for each sequence of a batch, and gives the logits after the last of each.
+    """It takes as many `tokens` for each sequence of a batch, end to end, and gives the logits after the last of each.
 
     The caches have an entry for each sequence and layer, and are state. `last` is the greatest of the `positions`.
     """
@@ -24,7 +24,7 @@ def decoder(checkpoint: Checkpoint, quantize: str | None, cache_dtype: str) -> M
     )
     cache = entries, config.groups, segments
     inputs = {
-        "tokens": ((batch, count), "int64"),
+        "tokens": ((SizeVar("rows"),), "int64"),
         "positions": ((batch, count), "int64"),
         "last": ((), "int64"),
         "entries": ((config.layers, batch), "int64"),
@@ -32,7 +32,7 @@ def decoder(checkpoint: Checkpoint, quantize: str | None, cache_dtype: str) -> M
         "values": ((*cache, SEGMENT, config.features), cache_dtype),
     }
     params = [Value(name, TensorType(as_indices(shape), dtype)) for name, (shape, dtype) in inputs.items()]
-    graph = _Decoder(checkpoint, quantize, params)
+    graph = _Decoder(rotating_halves(checkpoint), quantize, params)
     logits = graph.logits()
     return Module(
         {"main": graph.builder.finish([logits, graph.keys, graph.values], ["logits", "new_keys", "new_values"])}
@@ -51,30 +51,38 @@ class _Decoder(Emitter):
         self.rotation = [self.cast(self.emit(name, angles), "float32") for name in ("cos", "sin")]
 
     def logits(self) -> Value:
-        layers, (batch, count), config = self.layers, self.tokens.shape, self.config
-        x = layers.embed(self.respell(self.tokens, [batch * count]))
+        layers, config = self.layers, self.config
+        x = layers.embed(self.tokens)
         for layer in range(config.layers):
-            x = self.emit("add", x, self._attention(layers.norm(x, f"blk.{layer}.attn_norm"), layer))
+            mixed = self._attention(layers.norm(x, f"blk.{layer}.attn_norm"), layer)
+            if layer == config.layers - 1:
+                x, mixed = map(self._of_last_tokens, (x, mixed))
+            x = self.emit("add", x, *layers.project(mixed, {f"blk.{layer}.attn_output": config.width}))
             x = self.emit("add", x, self._feed_forward(layers.norm(x, f"blk.{layer}.ffn_norm"), layer))
-        self.require(count > 0, "each sequence needs a token")
-        final = self.cut(self.respell(x, (batch, count, config.width)), 1, count - 1, count)
-        logits = layers.unembed(layers.norm(self.respell(final, (batch, config.width)), "output_norm"))
+        logits = layers.unembed(layers.norm(x, "output_norm"))
         layers.require_all_used()
         return logits
+
+    def _of_last_tokens(self, x: Value) -> Value:
+        batch, count = self.positions.shape
+        self.require(count > 0, "each sequence needs a token")
+        return self.respell(
+            self.cut(self.reshape(x, (batch, count, x.shape[1])), 1, count - 1, count), (batch, x.shape[1])
+        )
 
     def _attention(self, x: Value, layer: int) -> Value:
         config, name = self.config, f"blk.{layer}.attn"
         heads = {f"{name}_q": config.heads, f"{name}_k": config.groups, f"{name}_v": config.groups}
         flat = self.layers.project(x, {key: count * config.features for key, count in heads.items()})
-        q, k, v = (self.respell(y, (*self.tokens.shape, n, config.features)) for y, n in zip(flat, heads.values()))
+        q, k, v = (self.reshape(y, (*self.positions.shape, n, config.features)) for y, n in zip(flat, heads.values()))
         if config.architecture == "qwen3":
             q, k = self.layers.norm(q, f"{name}_q_norm"), self.layers.norm(k, f"{name}_k_norm")
-        q, k = (self.emit("nn.rotary_embedding", y, *self.rotation, interleaved=config.interleaved) for y in (q, k))
+        q, k = (self.emit("nn.rotary_embedding", y, *self.rotation) for y in (q, k))
         places = self.emit("take", self.entries, Constant.of(np.int64(layer), "layer"), axis=0), self.positions
         self.keys = self.emit("nn.write_cache", self.keys, k, *places, transposed=True)
         self.values = self.emit("nn.write_cache", self.values, v, *places, transposed=False)
         mixed = self.emit("nn.cached_attention", q, self.keys, self.values, *places, self.last, window=config.window)
-        return self.layers.project(self.respell(mixed, flat[0].shape), {f"{name}_output": config.width})[0]
+        return self.respell(mixed, flat[0].shape)
 
     def _feed_forward(self, x: Value, layer: int) -> Value:
         name, hidden = f"blk.{layer}.ffn", self.config.hidden

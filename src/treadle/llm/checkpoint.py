@@ -1,9 +1,13 @@
 """A language model as its files describe it, whatever their format."""
 
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
+
+_ROTATED = re.compile(r"blk\.\d+\.attn_[qk](_norm)?\.(weight|bias)")
 
 
 @dataclass(frozen=True)
@@ -68,3 +72,20 @@ class Checkpoint:
     config: Config
     weights: Mapping[str, Weight]
     vocabulary: Vocabulary
+
+
+def rotating_halves(checkpoint: Checkpoint) -> Checkpoint:
+    """The same model, with the features of queries and keys in an order whose rotation needs no shuffles."""
+    config, weights = checkpoint.config, dict(checkpoint.weights)
+    if not config.interleaved:
+        return checkpoint
+    rotated = 2 * len(config.frequencies)
+    order = np.r_[0:rotated:2, 1:rotated:2, rotated : config.features]
+
+    def reordered(weight: Weight) -> np.ndarray:
+        rows = weight.fetch()
+        return rows.reshape(-1, config.features, *rows.shape[1:])[:, order].reshape(rows.shape)
+
+    for name in filter(_ROTATED.fullmatch, weights):
+        weights[name] = replace(weights[name], fetch=partial(reordered, weights[name]))
+    return replace(checkpoint, config=replace(config, interleaved=False), weights=weights)

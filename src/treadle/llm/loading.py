@@ -14,12 +14,14 @@ from treadle import dtype as dt
 from treadle.driver import cache
 from treadle.driver.cache.folder import open_entry
 from treadle.driver.compiler import compile_lazily
+from treadle.driver.scheduling import Scheduler
 from treadle.errors import InputError
 from treadle.llm.checkpoint import Checkpoint, Config, Vocabulary
 from treadle.llm.model import LanguageModel
 from treadle.llm.sampling import whole_number
 from treadle.llm.sources import Source
-from treadle.target import Target
+from treadle.runtime.cores import choose_threads
+from treadle.target import Target, as_target
 
 if TYPE_CHECKING:
     from treadle.ir.module import Module
@@ -45,6 +47,7 @@ def load(
         raise InputError(f"the context can be at most {LONGEST_CONTEXT:,} tokens, not {context:,}")
     _require_among("quantize", quantize, "int4", "int8")
     _require_among("cache_dtype", cache_dtype, "float16", "float32")
+    scheduler = Scheduler(as_target(target), choose_threads(threads), typical_sizes={"batch": 4})
     found = Source.of(source)
     digest, read = found.digest, once(found.read)
     config, vocabulary, is_quantised = _description(digest, read)
@@ -55,7 +58,7 @@ def load(
 
         return decoder(read(), quantize, dtype)
 
-    compiled = compile_lazily(f"language model {digest} {quantize} {dtype}", module, target, threads, found.files)
+    compiled = compile_lazily(f"language model {digest} {quantize} {dtype}", module, scheduler, found.files)
     return LanguageModel(compiled, config, vocabulary, int(context))
 
 

@@ -112,7 +112,7 @@ class LanguageModel:
     def _step(self, sequences: list[Sequence], tokens: list[list[int]]) -> np.ndarray:
         count, starts, (keys, values) = len(tokens[0]), list(map(len, sequences)), self._caches.arrays
         feeds = {
-            "tokens": np.array(tokens, "int64"),
+            "tokens": np.array(tokens, "int64").reshape(-1),
             "positions": np.array(starts)[:, None] + np.arange(count),
             "last": np.array(max(starts) + count - 1),
             "entries": self._caches.entries([each._slot for each in sequences], [start + count for start in starts]),

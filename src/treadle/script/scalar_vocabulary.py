@@ -13,7 +13,7 @@ from treadle.errors import ScriptError
 from treadle.ir import expr
 from treadle.ir import math as functions
 from treadle.ir.expr import Binary, Call, Cast, Const, Expr, Select, SizeVar, Var, as_expr, binary, call
-from treadle.ir.instructions import DOT_INSTRUCTIONS, dot_bytes, normal_bfloat16
+from treadle.ir.instructions import DOT_INSTRUCTIONS, dot_bytes, dot_shorts, normal_bfloat16
 from treadle.ir.printer.expressions import RUNTIME_CALLS
 from treadle.ir.printer.literals import read_float
 from treadle.script.forms import Alias, Declaration, scalar
@@ -143,6 +143,7 @@ MEMBERS: dict[str, Any] = {
     **DOT_INSTRUCTIONS,
     "same_address": expr.same_address,
     "dot_bytes": dot_bytes,
+    "dot_shorts": dot_shorts,
     "normal_bfloat16": normal_bfloat16,
     "reinterpret": _reinterpret,
     "call_extern": _call_extern,

@@ -12,10 +12,10 @@ from treadle.codegen.addressing import flat_index
 from treadle.codegen.llvm import arithmetic, dots, memory
 from treadle.codegen.llvm.arithmetic import invert, memory_type, scalar_type
 from treadle.codegen.llvm.builder import NO, YES, Value, integer, vector_type
-from treadle.codegen.llvm.byte_dots import dot_bytes
 from treadle.codegen.llvm.frame import Frame
+from treadle.codegen.llvm.word_dots import has_word_dots, running_totals
 from treadle.ir.expr import EFFECTS, Address, Binary, Buffer, Call, Cast, Const, Element, Expr, Load, Select, Var
-from treadle.ir.instructions import DOT_INSTRUCTIONS, halves
+from treadle.ir.instructions import DOT_INSTRUCTIONS, WORD_DOTS, halves
 from treadle.ir.visit import substitute
 from treadle.lowering.kernel.portable import spelled_out
 
@@ -30,6 +30,8 @@ class Expressions:
         self.values: dict[Var | Buffer, Value] = {}
         self.unrolled: dict[Var, Linear] = {}
         """What the variables of unrolled and vectorised loops, and named indices, are in this copy of the body."""
+        self.ready: dict[Call, list[Value]] = {}
+        """Dot products that have been summed already, for each copy of the body that is still to come."""
         self.lane, self.lanes, self.mask = Var("lane"), 1, YES
         self._stacked: dict[Buffer, int] = {}  # how many values each element holds: one for each lane around it
         self._sizes: dict[Buffer, int] = {}  # of the buffers on the stack that no other thread can reach
@@ -144,9 +146,9 @@ class Expressions:
                 return self._dot(Const(0, expr.dtype), expr)
             case Call("normal_bfloat16", (value,)) if "avx512bf16" in self.frame.unit.target.features:
                 return dots.normal_bfloat16(self.out, self.value(value))
-            case Call("dot_bytes") if "ssse3" in self.frame.unit.target.features:
-                return dot_bytes(self.out, self.frame.unit.target, expr, self.value)
-            case Call("normal_bfloat16" | "dot_bytes"):
+            case Call(op) if op in WORD_DOTS and has_word_dots(self.frame.unit.target):
+                return self.ready[expr].pop(0) if self.ready.get(expr) else [*self.running_totals(expr)][-1]
+            case Call(op) if op == "normal_bfloat16" or op in WORD_DOTS:
                 return self.value(spelled_out(expr))
             case Binary():
                 return arithmetic.binary(self.out, expr.op, expr.a.dtype, self.value(expr.a), self.value(expr.b))
@@ -167,6 +169,9 @@ class Expressions:
             case Call(op, operands) if operands and op not in EFFECTS:
                 return arithmetic.function(self.out, op, expr.dtype, *map(self.value, operands))
         return self.frame.external(expr, self.value)
+
+    def running_totals(self, dot: Call) -> Iterator[Value]:
+        return running_totals(self.out, self.frame.unit.target, dot, self.value)
 
     def _dot(self, total: Expr, products: Call) -> Value:
         words = map(self._word, halves(products.operands))
@@ -228,8 +233,12 @@ class Expressions:
         place = self.place(element)
         if place.mask is not self.mask:
             value = self.out.select(self.mask, value, memory.load(self.out, place))
-        whole = may_keep and self.lanes > 1 and not self._can_mask and element.buffer not in self._stacked
+        whole = may_keep and self.lanes > 1 and not self._can_mask and not self._may_be_register(element)
         memory.store(self.out, place, value, whole)
+
+    def _may_be_register(self, element: Element) -> bool:
+        is_stacked = element.buffer in self._stacked
+        return is_stacked and self._in_this_copy(self._flat_index(element)).terms.keys() <= {self.lane}
 
     def _flat_index(self, element: Element) -> Linear:
         if element not in self._flat:

@@ -3,7 +3,9 @@
 from treadle import dtype as dt
 from treadle.analysis.structure import Accumulation, loads_in, store_accumulation
 from treadle.arith.analyzer import Analyzer, simplify
+from treadle.codegen.llvm.word_dots import has_word_dots
 from treadle.ir.expr import EFFECTS, TRUE, Buffer, Call, Element, Expr, Load, Select, Var, static
+from treadle.ir.instructions import WORD_DOTS
 from treadle.ir.stmt import Allocate, For, If, Let, LoopKind, Stmt, Store, While
 from treadle.ir.visit import expressions_in, subexpressions, walk
 from treadle.target import Target
@@ -71,6 +73,22 @@ def horizontal_reduction(loop: For, count: int) -> tuple[Accumulation, Expr] | N
     if fold is None or any(loop.var in index.vars for index in fold.store.indices):
         return None
     return (fold, guard) if isinstance(fold.term, Load) and loop.var in fold.term.vars else None
+
+
+def tile_of_dots(loop: For, target: Target) -> tuple[For, Call] | None:
+    """The loop over a few whole vectors inside this one, if all that it does is one store of a dot product of words.
+
+    No copy of it changes what another's dot product reads.
+    """
+    match loop.body:
+        case (For(_, extent, (Store() as store,), LoopKind.VECTORIZED) as columns,) if has_word_dots(target):
+            calls = [x for x in subexpressions(store.value) if isinstance(x, Call) and x.op in WORD_DOTS]
+            count, lanes = static(extent), vector_width(columns, target)
+            if len(calls) == 1 and count and lanes and count % lanes == 0 and count <= 4 * lanes and columns.start.pure:
+                is_apart = all(load.buffer is not store.buffer for load in loads_in(calls[0]))
+                is_plain = not calls[0].pure and not any(isinstance(x, Select) for x in subexpressions(store.value))
+                return (columns, calls[0]) if is_apart and is_plain else None
+    return None
 
 
 def interleaved_store(loop: For, count: int) -> Store | None:

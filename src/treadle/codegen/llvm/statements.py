@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from itertools import product
 
 from treadle import dtype as dt
 from treadle.analysis.structure import Accumulation, identity_of
@@ -11,9 +12,9 @@ from treadle.codegen.llvm import arithmetic, memory
 from treadle.codegen.llvm.builder import NO, YES, Value, integer
 from treadle.codegen.llvm.expressions import Expressions
 from treadle.codegen.llvm.frame import CONTEXT, Frame
-from treadle.codegen.llvm.loops import free_names, horizontal_reduction, interleaved_store, vector_width
+from treadle.codegen.llvm.loops import free_names, horizontal_reduction, interleaved_store, tile_of_dots, vector_width
 from treadle.errors import TargetError
-from treadle.ir.expr import Expr, Load, Select, Var, select, static
+from treadle.ir.expr import Call, Expr, Load, Select, Var, select, static
 from treadle.ir.stmt import Allocate, Assert, Body, Evaluate, For, If, Let, LoopKind, Stmt, Store, While
 from treadle.lowering.kernel.workspace import allocated_bytes
 
@@ -148,12 +149,31 @@ class Statements:
 
     def _unrolled(self, loop: For, count: int) -> None:
         first = self.exprs.index(loop.start)
+        if self.exprs.lanes == 1 and (found := tile_of_dots(loop, self.frame.unit.target)):
+            self._sum_in_step(loop, *found)
         self._copies *= count
         for iteration in range(count):
             self.exprs.unrolled[loop.var] = first + iteration
             self.body(loop.body)
         del self.exprs.unrolled[loop.var]
         self._copies //= count
+
+    def _sum_in_step(self, rows: For, columns: For, dot: Call) -> None:
+        """All of a tile's dot products take one pair of words before any takes the next, so each is unpacked once."""
+        exprs, lanes = self.exprs, self._width(columns)
+        places = list(product(range(static(rows.extent) or 0), range(0, static(columns.extent) or 0, lanes)))
+        sums = {place: exprs.running_totals(dot) for place in places}
+        totals: dict[tuple[int, int], Value] = {}
+        while sums:
+            for row, column in list(sums):
+                exprs.unrolled[rows.var] = exprs.index(rows.start) + row
+                exprs.begin_statement()
+                with exprs.in_lanes(columns.var, exprs.index(columns.start) + column, lanes):
+                    if (total := next(sums[row, column], None)) is None:
+                        del sums[row, column]
+                    else:
+                        totals[row, column] = total
+        exprs.ready[dot] = list(totals.values())
 
     def _interleave(self, loop: For, count: int, store: Store) -> None:
         """Each lane stores a few neighbouring elements, which may all together be one vector."""

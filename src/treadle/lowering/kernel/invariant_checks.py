@@ -4,13 +4,41 @@ from dataclasses import replace
 
 from treadle.analysis.accesses import written_buffers
 from treadle.analysis.structure import has_effects, is_hint, loads_in
-from treadle.ir.expr import static
-from treadle.ir.stmt import Assert, Body, For, Stmt
-from treadle.ir.visit import map_statements, own_expressions
+from treadle.ir.expr import DataVar, Expr, Load, Var, static
+from treadle.ir.stmt import Assert, Body, For, Let, LoopKind, Stmt
+from treadle.ir.visit import (
+    always_evaluated,
+    bottom_up,
+    expressions_in,
+    map_bodies,
+    map_expressions,
+    map_statements,
+    own_expressions,
+)
 
 
 def hoist_checks(body: Body) -> Body:
-    return map_statements(body, _hoisted)
+    return _with_indices_named(map_statements(body, _hoisted))
+
+
+def _with_indices_named(body: Body) -> Body:
+    """An index that has been read for its check is not read again in each iteration of the loop after that."""
+    result: list[Stmt] = []
+    checked: list[Load] = []
+    for stmt in (map_bodies(each, _with_indices_named) for each in body):
+        if isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and checked:
+            read, written = set(expressions_in(stmt.body)), written_buffers(stmt.body)
+            kept = (load for load in checked if load in read and load.buffer not in written)
+            names: dict[Expr, Var] = {load: DataVar("index", load.dtype) for load in kept}
+            result += (Let(var, load) for load, var in names.items())
+            stmt = replace(stmt, body=map_expressions(stmt.body, bottom_up(lambda x, names=names: names.get(x, x))))
+        if isinstance(stmt, Assert):
+            reads = (x for x in always_evaluated(stmt.condition) if isinstance(x, Load))
+            checked += (load for load in reads if all(index.pure for index in load.indices))
+        else:
+            checked = []
+        result.append(stmt)
+    return tuple(result)
 
 
 def _hoisted(loop: Stmt) -> Stmt | Body:

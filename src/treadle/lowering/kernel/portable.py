@@ -4,7 +4,7 @@ from functools import reduce
 from operator import add
 
 from treadle.ir.expr import Call, Expr, reinterpret, select
-from treadle.ir.instructions import DOT_INSTRUCTIONS, halves
+from treadle.ir.instructions import DOT_INSTRUCTIONS, WORD_DOTS, halves, word_dot
 from treadle.lowering.kernel.half import narrowed, widened
 
 
@@ -15,9 +15,8 @@ def spelled_out(expr: Expr) -> Expr:
             bits = reinterpret(value, "uint32")
             flushed = select(bits & 0x7F800000 == 0, bits & 0x80000000, bits)
             return narrowed(False, reinterpret(flushed, "float32"), "bfloat16")
-        case Call("dot_bytes", words):
-            pairs = ((a >> shift, b >> shift) for a, b in zip(*halves(words)) for shift in range(0, 32, 8))
-            return reduce(add, ((a & 0xFF).astype("int32") * b.astype("int8").astype("int32") for a, b in pairs))
+        case Call(op, words) if op in WORD_DOTS:
+            return word_dot(op, *words)
         case Call(op, operands) if op in DOT_INSTRUCTIONS:
             wide = [widened(False, operand).astype(expr.dtype) for operand in operands]
             return reduce(add, (a * b for a, b in zip(*halves(wide))))

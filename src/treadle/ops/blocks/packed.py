@@ -17,9 +17,9 @@ from treadle import dtype as dt
 from treadle import te
 from treadle.arith.analyzer import simplify
 from treadle.errors import ScriptError
-from treadle.ir.expr import Const, Expr, as_index, ceildiv, minimum, select, static
+from treadle.ir.expr import ONE, Const, Expr, as_index, ceildiv, minimum, select, static
 from treadle.ir.graph import OpKind
-from treadle.ir.instructions import dot_bytes
+from treadle.ir.instructions import dot_bytes, dot_shorts
 from treadle.ir.math import fmuladd
 from treadle.ops.axes import Index, stage
 from treadle.ops.blocks.conversions import ROUNDED_TOGETHER, columns_of, int8_scales
@@ -27,7 +27,7 @@ from treadle.ops.blocks.formats import WeightFormat, format_named
 from treadle.ops.operator import operator, require_dtype
 from treadle.te import Tensor
 
-_EACH_BYTE = 0x01010101
+_EACH_BYTE, _EACH_SHORT = 0x01010101, 0x00010001
 
 
 class _Plane(NamedTuple):
@@ -176,25 +176,33 @@ def packed_matmul(
 
 @operator("pack_activations", OpKind.OPAQUE)
 def pack_activations(
-    data: Tensor, depth: int, factor: float = 1.0, name: str = "T_pack_activations"
+    data: Tensor, depth: int, factor: float = 1.0, shorts: bool = False, name: str = "T_pack_activations"
 ) -> tuple[Tensor, ...]:
-    """`round_blocks` of a matrix as its scales, the words of its integers, and the sum of each step times `factor`."""
+    """`round_blocks` of a matrix as its scales, the words of its integers, and the sum of each step times `factor`.
+
+    As `shorts`, a step has the first and third bytes of each of its words as int16, and then the second and fourth.
+    """
     if data.ndim != 2 or depth not in (16, 32):
         raise ScriptError(f"pack_activations takes a matrix and a depth of 16 or 32, not {list(data.shape)}, {depth!r}")
     (scales, inverses), shape = int8_scales(data, name), (data.shape[0], data.shape[1] // depth)
-    steps, quad = ROUNDED_TOGETHER // depth, te.reduce_axis((0, depth // 4), "quad")
+    steps, parts, quad = ROUNDED_TOGETHER // depth, 2 if shorts else 1, te.reduce_axis((0, depth // 4), "quad")
 
-    def word(m: Expr, step: Expr, quad: Expr) -> Expr:
-        scaled = (data[m, _column(step, depth, quad, byte)] * inverses[m, step // steps] for byte in range(4))
-        codes = (te.round(value).astype("int32").astype("uint32") & 0xFF for value in scaled)
-        return reduce(python.or_, (code << 8 * byte if byte else code for byte, code in enumerate(codes)))
+    def word(m: Expr, step: Expr, part: Expr, quad: Expr) -> Expr:
+        columns, bits = (_column(step, depth, quad, part + byte) for byte in range(0, 4, parts)), 8 * parts
+        rounded = (te.round(data[m, column] * inverses[m, step // steps]).astype("int32") for column in columns)
+        codes = (value.astype("uint32") & (1 << bits) - 1 for value in rounded)
+        return reduce(python.or_, (code << bits * place if place else code for place, code in enumerate(codes)))
 
     def total(m: Expr, step: Expr) -> Expr:
+        terms = [words[m, step, part, quad] for part in range(parts)]
+        return te.sum(dot_shorts(*[_EACH_SHORT] * 2, *terms) if shorts else dot_bytes(_EACH_BYTE, *terms), quad)
+
+    def scaled(m: Expr, step: Expr) -> Expr:
         return totals[m, step].astype("float32") * (scales[m, step // steps] * factor)
 
-    words = te.compute((*shape, depth // 4), word, f"{name}_words")
-    totals = te.compute(shape, lambda *at: te.sum(dot_bytes(_EACH_BYTE, words[(*at, quad)]), quad), f"{name}_total")
-    return scales, words, te.compute(shape, total, name)
+    words = te.compute((*shape, parts, depth // 4), word, f"{name}_words")
+    totals = te.compute(shape, total, f"{name}_total")
+    return scales, words, te.compute(shape, scaled, name)
 
 
 def sum_factor(format: WeightFormat) -> float:
@@ -211,7 +219,12 @@ def packed_dot(tensors: Sequence[Tensor], format: str, depth: int, rows: int, na
 
     def element(m: Expr, n: Expr) -> Expr:
         scale, offset, rest = weights.format.coefficients(weights.fields_at(n, step))
-        exact = dot_bytes(*(weights.word(n, step, quad) for quad in quads), *(words[m, step, quad] for quad in quads))
+        codes = [weights.word(n, step, quad) for quad in quads]
+        if words.shape[2] is ONE:
+            exact = dot_bytes(*codes, *(words[m, step, 0, quad] for quad in quads))
+        else:
+            shorts = (half & 0xFF * _EACH_SHORT for code in codes for half in (code, code >> 8))
+            exact = dot_shorts(*shorts, *(words[m, step, part, quad] for quad in quads for part in range(2)))
         factors, total = (exact.astype("float32"), scales[m, step // (ROUNDED_TOGETHER // depth)]), sums[m, step]
         if offset is None:
             term = scale * (factors[0] * factors[1])

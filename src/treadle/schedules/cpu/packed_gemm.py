@@ -8,6 +8,7 @@ from treadle import dtype as dt
 from treadle.analysis.structure import accumulation
 from treadle.arith.division import by_constant
 from treadle.ir.expr import Call, Const, Load, static
+from treadle.ir.instructions import WORD_DOTS
 from treadle.ir.stmt import AxisKind, Block
 from treadle.ir.visit import expressions_in
 from treadle.schedules.context import Context, block_loads, size
@@ -21,6 +22,7 @@ from treadle.scheduling.notes import Size
 _BYTES_AHEAD = 1024
 """One row takes weights faster than the hardware fetches them unasked."""
 _LEAST_TILES = 8
+_TALLEST = 6
 
 
 def _panel_reads(block: Block) -> list[Load]:
@@ -67,8 +69,8 @@ def packed_gemm(ctx: Context, handle: BlockRV) -> None:
 
 
 def _tile_rows(ctx: Context, block: Block) -> Size:
-    """Half of AVX2's registers hold a step's unpacked words."""
-    usual = min(ctx.target.vector_registers // 4, size(block.axes[0].extent) or 1)
+    """Half of the registers are for sums, and the rest for unpacking."""
+    usual = min(ctx.target.vector_registers // 4, _TALLEST, size(block.axes[0].extent) or 1)
     return Size.named("tile_rows", ctx.choose("rows", usual, (1, 2, 3, 4, 5, 6, 8)))
 
 
@@ -84,7 +86,7 @@ def is_packing_activations(ctx: Context, handle: BlockRV) -> bool:
     """Whether this is the last of stages that go through the same rows, one of which sums the bytes of words."""
     blocks = list(map(ctx.block, ctx.pending)) if handle is ctx.pending[-1] else []
     sums = (x for block in blocks[:-1] if block.init for x in expressions_in(block.body))
-    sums_bytes = any(isinstance(x, Call) and x.op == "dot_bytes" and isinstance(x.operands[0], Const) for x in sums)
+    sums_bytes = any(isinstance(x, Call) and x.op in WORD_DOTS and isinstance(x.operands[0], Const) for x in sums)
     return sums_bytes and len({block.axes[0].extent if block.axes else None for block in blocks}) == 1
 
 
@@ -95,11 +97,10 @@ def pack_activations(ctx: Context, handle: BlockRV) -> None:
     row = sch.merge(*(sch.get_loops(stage)[0] for stage in stages))
     for stage in stages:
         ctx.take(stage)
-        innermost = sch.get_loops(stage)[-1]
         if ctx.block(stage).init:
-            reduce_in_lanes(sch, stage, min(lanes, size(ctx.extent(innermost))))
+            reduce_in_lanes(sch, stage, min(lanes, size(ctx.block(stage).axes[-1].extent)))
         elif len(sch.get_loops(stage)) > 2:
-            sch.vectorize(innermost)
+            unroll_tile(sch, stage, 2)
         else:
             run_in_lanes(sch, stage, lanes, outer=1)
     run_on_threads(ctx, row if threaded else None)

@@ -27,7 +27,7 @@ def runner():
 def test_a_case_of_every_operator_passes(runner, part):
     by_operator = {}
     for case in runner["cases"]():
-        if "expanded" not in case.name and case.operators != ["DequantizePacked"]:  # which is not implemented
+        if "expanded" not in case.name:
             by_operator.setdefault(case.operators[0], []).append(case)
     outcomes, failures = runner["Outcome"], {}
     for operator in sorted(by_operator)[part::PARTS]:

@@ -279,3 +279,17 @@ def test_narrow_integers_with_too_few_bytes():
     model.graph.initializer[1].raw_data = bytes(31)
     with pytest.raises(td.ModelError, match="'q'"):
         td.from_onnx(model)
+
+
+@pytest.mark.slow
+def test_the_blocks_of_a_gguf_file_stay_compressed():
+    blocks = np.concatenate([steps(256, 7, 1, dtype="float16").view("uint8"), integers("uint8", 256, 7, 16)], 2)
+    text = """(float[n, 224] x) => (y) {{
+        w = DequantizePacked<format = "gguf:q4_0", shape = [256, {}]>(q)  y = Gemm<transB = 1>(x, w) }}"""
+    model, x = written(text.format(224), 29, q=blocks.reshape(-1)), normal(3, 224)
+    compiled = td.compile(model)
+    assert_same(compiled(x), ReferenceEvaluator(model).run(None, {"x": x}))
+    assert stored_bytes(compiled) < 1.1 * blocks.nbytes
+    for columns in (200, 192):
+        with pytest.raises(td.ModelError, match="DequantizePacked"):
+            td.from_onnx(written(text.format(columns), 29, q=blocks.reshape(-1)))

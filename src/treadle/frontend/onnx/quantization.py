@@ -4,6 +4,7 @@ A product multiplies the 8-bit operands as they are, and sums in int32. Zero poi
 they become corrections by the sums of rows and columns. Integers wrap, so that changes no result.
 """
 
+import math
 from collections.abc import Sequence
 
 from treadle import dtype as dt
@@ -17,6 +18,9 @@ from treadle.frontend.onnx.windows import along_channels, filter_sizes, spatial_
 from treadle.ir.expr import ONE, ZERO, Expr, ceildiv
 from treadle.ir.graph import Constant, Value
 from treadle.ops.axes import position, with_item
+from treadle.ops.blocks.formats import format_named
+
+_GGUF = [f"gguf:{name}" for name in "q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k".split()]  # noqa: SIM905
 
 
 def _is_zero(zero_point: Value | None) -> bool:
@@ -61,6 +65,18 @@ def _dequantize_linear(node: Node) -> Value:
     x, scale = node.input(), _spread(node, node.input(1))
     zero = scalar(0, x.dtype) if _is_zero(node.optional(2)) else _spread(node, node.input(2))
     return node.emit("dequantize_linear", x, scale, zero, out_dtype=_named_dtype(node, "output_dtype"))
+
+
+@converts("DequantizePacked")
+def _dequantize_packed(node: Node) -> Value:
+    name, shape, x = node.choice("format", _GGUF).removeprefix("gguf:"), node.attribute("shape"), node.input()
+    format, dtype = format_named(name), _named_dtype(node, "output_dtype") or "float32"
+    if not shape or min(shape) < 0 or shape[-1] % format.values or len(x.shape) != 1 or dtype not in dt.FLOATS:
+        raise ModelError(f"it takes a vector of bytes, and gives floats in rows of a multiple of {format.values}")
+    rows = node.graph.reshape(x, (math.prod(shape[:-1]), shape[-1] // format.values * format.size))
+    if not all(shape):
+        return node.emit("zeros", shape=shape, dtype=dtype)
+    return node.graph.cast(node.graph.respell(node.emit("dequantize_blocks", rows, format=name), shape), dtype)
 
 
 def _extreme(node: Node, name: str, x: Value) -> Value:

@@ -224,6 +224,13 @@ def test_weights_behind_a_cast_stay_narrow(reader, dtype):
 
 
 @pytest.mark.slow
+def test_weights_that_are_transposed_before_they_are_widened():
+    check_compressed("MatMul", "t = Transpose(q)  w = Cast<to = 1>(t)", 16, q=normal(200, 256, dtype="float16"))
+    nodes = "t = Transpose(q)  f = Cast<to = 1>(t)  centred = Sub(f, z)  w = Mul(centred, s)"
+    check_compressed("MatMul", nodes, 8, q=integers("uint8", 200, 256), z=np.float32(-3), s=steps(200))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
 def test_a_torch_module_keeps_its_weights_narrow(dtype):
     import torch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from treadle.ir.instructions import dot_instruction
 from treadle.ops.blocks.conversions import ROUNDED_TOGETHER
 from treadle.ops.blocks.formats import format_named
 from treadle.ops.blocks.packed import sum_factor
-from treadle.passes.quantization.linear_weights import LinearWeights
+from treadle.passes.quantization.linear_weights import MOST_STEPS, LinearWeights
 from treadle.passes.rewriting import Replacement, Rewriter, Rule, op, rewrite
 from treadle.passes.shapes import permutation
 from treadle.passes.simplify.common_subexpressions import eliminate_common_subexpressions
@@ -51,6 +52,7 @@ class _Respeller:
 
     def __init__(self) -> None:
         self._calls: dict[Value, OpCall] = {}
+        self._steps: Counter[Value] = Counter()
 
     def __call__(self, graph: Rewriter, call: OpCall, results: tuple[Value, ...]) -> Replacement:
         hidden = [arg for arg in dict.fromkeys(call.args) if arg in self._calls and not graph.producer(arg)]
@@ -59,7 +61,9 @@ class _Respeller:
             again = {arg: graph.emit(self._calls[arg]) for arg in hidden}
             return graph.emit_all(OpCall(call.op, tuple(again.get(arg, arg) for arg in call.args), call.attrs))
         if is_fixed and (call.op.name in _SPELLINGS or call.op.kind is OpKind.RESHAPE):
-            self._calls[results[0]] = call
+            self._steps[results[0]] = steps = 1 + max(self._steps[arg] for arg in call.args)
+            if steps <= MOST_STEPS:
+                self._calls[results[0]] = call
         return None
 
 
@@ -82,6 +86,9 @@ def _read_narrow(graph: Rewriter, call: OpCall, results: tuple[Value, ...]) -> R
     if call.op.name == "take" and (cast := graph.producer(call.args[0])) and _widens_weights(cast):
         rows = graph.emit(OpCall(call.op, (cast.args[0], call.args[1]), call.attrs))
         return graph.emit(op("astype", rows, "float32"), absorbing=call.args[:1])
+    source = _before_transpose(graph, call.args[0]) if call.op.name == "astype" else None
+    if source and _widens_weights(widening := OpCall(call.op, (source,), call.attrs)):
+        return graph.emit(op("permute_dims", graph.emit(widening), (1, 0)), absorbing=call.args)
     if not _is_float32_matmul(call, results[0]):
         return None
     data, weight = call.args

@@ -23,6 +23,8 @@ from treadle.passes.simplify.constant_folding import SMALL, fold
 _FLOATS = ("float32", "float16", "bfloat16")
 _ZERO_POINTS = 2**16
 """Below this, a zero point is exact in float32 when it is moved with its integers."""
+MOST_STEPS = 6
+"""How many calls may lie between a constant and the weights that are made of it."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,14 @@ class _Factor:
         array = np.atleast_2d(self.constant.numpy())
         return array.T if is_transposed else array
 
-    def block(self, is_transposed: bool) -> int | None:
-        """How many neighbours in a row share an element: 0 if all do. None if rows share elements in blocks."""
-        sizes = (1, 1, *(self.constant.type.static_shape or ()))[-2:]
-        rows, columns = [0 if size == 1 else n for size, n in zip(sizes, (self.rows, self.columns))][
-            :: -1 if is_transposed else 1
-        ]
-        return None if rows > 1 else columns
+    def shared_by(self, is_transposed: bool) -> tuple[int, int]:
+        """How many rows share an element, and how many columns: 0 if all do."""
+        height, width = (1, 1, *(self.constant.type.static_shape or ()))[-2:]
+        rows, columns = self.rows if height > 1 else 0, self.columns if width > 1 else 0
+        return (columns, rows) if is_transposed else (rows, columns)
+
+
+_UNSCALED = _Factor(Constant.of(np.float16(1), "one"))
 
 
 @dataclass(frozen=True)
@@ -90,12 +93,8 @@ class LinearWeights:
         factors: list[tuple[str, _Factor | None]] = []
         if not (blocks := self._blocks(matrix)):  # each column may have its own, which any row can be given
             factors = [("subtract", matrix.zero), ("multiply", matrix.scale)]
-            if any(
-                x and (x.block(not matrix.is_transposed), x.block(matrix.is_transposed)) not in _BY_COLUMN
-                for _, x in factors
-            ):
-                return None
-            if not (blocks := self._blocks(replace(matrix, zero=None, scale=_Factor(_ONE)))):
+            by_column = all(x.shared_by(matrix.is_transposed) in ((0, 0), (0, 1)) for _, x in factors if x)
+            if not by_column or not (blocks := self._blocks(replace(matrix, zero=None, scale=_UNSCALED))):
                 return None
         whole = graph.emit(op("dequantize_blocks", *blocks), absorbing=[table])
         rows = graph.emit(OpCall(call.op, (whole, indices), call.attrs))
@@ -107,8 +106,8 @@ class LinearWeights:
                 rows = graph.emit(op(name, rows, row))
         return _cast(graph, rows, dtype)
 
-    def _matrix(self, graph: Rewriter, value: Value) -> _Matrix | None:
-        if len(value.shape) != 2 or (static(value.type.size) or 0) <= SMALL:
+    def _matrix(self, graph: Rewriter, value: Value, steps: int = MOST_STEPS) -> _Matrix | None:
+        if steps < 0 or len(value.shape) != 2 or (static(value.type.size) or 0) <= SMALL:
             return None
         if isinstance(value, Constant):
             return _Matrix(value) if value.dtype in ("int8", "uint8") else None
@@ -118,7 +117,7 @@ class LinearWeights:
         name, args = call.op.name, call.args
         if name == "multiply" and args[0].type != value.type:
             args = args[::-1]
-        if not (inner := self._matrix(graph, args[0])):
+        if not (inner := self._matrix(graph, args[0], steps - 1)):
             return None
         if name == "permute_dims":
             return inner.transposed if permutation(call) == (1, 0) else inner
@@ -146,21 +145,17 @@ class LinearWeights:
             constant, steps = Constant.of(np.atleast_2d(constant.numpy()).T, constant.name), steps[::-1]
         return _Factor(self._by_digest.setdefault(constant.digest, constant), *steps)
 
-    def _constant(self, graph: Rewriter, value: Value) -> Constant | None:
+    def _constant(self, graph: Rewriter, value: Value, steps: int = MOST_STEPS) -> Constant | None:
         if isinstance(value, Constant):
             return value
-        call = graph.producer(value)
+        call = graph.producer(value) if steps else None
         if call is None or not (call.op.kind in (OpKind.RESHAPE, OpKind.PERMUTE) or call.op.name == "astype"):
             return None
         if value not in self._folded:
-            source = self._constant(graph, call.args[0])
+            source = self._constant(graph, call.args[0], steps - 1)
             folded = source and fold(graph, OpCall(call.op, (source,), call.attrs), (value,))
             self._folded[value] = folded[0] if isinstance(folded, tuple) and isinstance(folded[0], Constant) else None
         return self._folded[value]
-
-
-_BY_COLUMN = ((0, 0), (0, 1))
-_ONE = Constant.of(np.float32(1), "one")
 
 
 def _cast(graph: Rewriter, value: Value, dtype: str) -> Value:
@@ -182,8 +177,9 @@ def _in_blocks(matrix: _Matrix) -> Blocks | None:
     if scale is None or scale.constant.dtype not in _FLOATS:
         return None
     rows, columns = (matrix.codes.type.static_shape or ())[:: -1 if turned else 1]
-    block, *others = {factor.block(turned) for factor in (scale, zero) if factor} - {0} or {0}
-    if others or block is None or block % LEAST_GROUP or columns < LEAST_GROUP:
+    heights, widths = zip(*(factor.shared_by(turned) for factor in (scale, zero) if factor))
+    block, *others = set(widths) - {0} or {0}
+    if others or max(heights) > 1 or block % LEAST_GROUP or columns < LEAST_GROUP:
         return None
     points = zero.fetch(turned).astype("float32") if zero else np.zeros((1, 1), "float32")
     if not ((points == np.round(points)) & (abs(points) < _ZERO_POINTS)).all():

@@ -31,7 +31,7 @@ class Engine:
         cleanup.callback(self._process.kill)
         self._reply()
         self.first_answer = time.perf_counter() - start
-        self._run_for(0)
+        self.seconds_for(0)
 
     @property
     def milliseconds(self) -> float:
@@ -42,7 +42,7 @@ class Engine:
             return [array.astype(np.float64) for array in arrays.values()]
 
     def take_turn(self, seconds: float) -> None:
-        self.turns.append(self._run_for(seconds))
+        self.turns.append(self.seconds_for(seconds))
 
     def load(self, case: int) -> float:
         """Has an engine that serves many cases start on one. Returns the seconds to its first answer."""
@@ -60,8 +60,9 @@ class Engine:
         self._process.send_signal(signal.SIGSTOP)
         return reply
 
-    def _run_for(self, seconds: float) -> float:
-        median = self._ask(seconds)
+    def seconds_for(self, amount: float) -> float:
+        """The time of one piece of work, in a turn of that many seconds or tokens."""
+        median = self._ask(amount)
         pages = int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1])
         self.resident_bytes = max(self.resident_bytes, pages * os.sysconf("SC_PAGE_SIZE"))
         return median

@@ -7,7 +7,7 @@ from treadle.arith.analyzer import simplify
 from treadle.ir.expr import Const, SizeVar, as_indices
 from treadle.ir.graph import Binding, Graph, KernelCall, TensorType, Value
 from treadle.ir.visit import substitute
-from treadle.lowering.graph.memory import plan_memory
+from treadle.lowering.graph.memory import plan_memory, storage_owners
 from treadle.ops.operator import OPERATORS
 
 N = SizeVar("n")
@@ -37,7 +37,8 @@ def test_tensors_alive_together_never_overlap(seed):
                 lives.get(storage.get(arg, arg), set()).add(step)
         bindings.append(binding)
         values.append(binding.result)
-    plan = plan_memory(Graph((values[0],), tuple(bindings), (values[-1],), ("y",)), {})[None]
+    graph = Graph((values[0],), tuple(bindings), (values[-1],), ("y",))
+    plan = plan_memory(graph, storage_owners(graph))[None]
     assert plan.offsets.keys() == lives.keys() - {storage.get(values[-1], values[-1])}
 
     for n in (0, 3, 5000):

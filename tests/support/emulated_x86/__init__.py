@@ -75,6 +75,8 @@ def _emulated(text, features):
     if "avx512bf16" not in features:
         text = re.sub(r"declare .*cvtneps2bf16.*", _ROUNDING, text).replace(" x bfloat>", " x i16>")
         text = text.replace("@llvm.x86.avx512bf16.cvtneps2bf16.512(", "@cvtneps2bf16(")
+    if "avx512f" not in features:  # empty assembly, which asks for a register of that width
+        text = re.sub(r'call (<16 x i32>) asm sideeffect "", "=v,0"\((.*)\)', r"bitcast \2 to \1", text)
     if not {"amx-bf16", "amx-int8"} <= features:
         text = re.sub(r"@llvm\.x86\.(ldtilecfg|tile\w+|tdp\w+)\(", r"@emulated_\1(", text)
     return text

@@ -59,7 +59,7 @@ $measure_head;
 $arena_head;
 
 /* `weights` holds $weights_file. It and `arena` are aligned as by malloc, and are fastest aligned to 64 bytes.
- * An output must not overlap any other argument, but as is said above. */
+ * An output must not overlap any other argument, except that state may be the array that it updates. */
 $run_head;
 
 #ifdef __cplusplus
@@ -138,5 +138,5 @@ def describe_tensors(signature: Signature, sizes: Mapping[str, str]) -> str:
         lines.append(f" *   {role} {string(parameter.name)}: {parameter.dtype}[{shape}]")
     for positions in signature.updates:
         source, output = (string(signature.parameters[position].name) for position in positions)
-        lines.append(f" * {output} may be given the array of {source}, which is then changed in place.")
+        lines.append(f" * {output} is state: it updates {source}, and is not copied where the two are one array.")
     return "\n".join(lines)

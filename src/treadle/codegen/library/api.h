@@ -47,7 +47,8 @@ const ${name}_description *${name}_input(int position);
 const ${name}_description *${name}_output(int position);
 
 /* Checks the inputs, runs the model and fills in the outputs. Their data and shapes belong to the instance. They last
- * until its next successful run has returned, so they may be that run's inputs.
+ * until its next successful run has returned, so they may be that run's inputs. State that is passed back so is
+ * changed in place, even by a run that fails.
  *
  * Gives ${NAME}_OK, ${NAME}_FAILED, or ${NAME}_BUSY if another thread is running this instance. */
 int ${name}_run(${name}_instance *instance, const ${name}_tensor *inputs, ${name}_tensor *outputs);

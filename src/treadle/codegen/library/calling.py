@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle import dtype as dt
-from treadle.codegen.llvm.builder import Value, integer
+from treadle.codegen.llvm.builder import NO, Value, integer
 from treadle.codegen.llvm.frame import CONTEXT, Frame
 from treadle.codegen.llvm.unit import Unit
 from treadle.runtime.abi import symbol
@@ -94,16 +94,23 @@ class _Run:
         arena = frame.slot(self._result, 0, "ptr")
 
         # In place of an output whose shape comes from data, the model takes an array in which to report it.
-        passed, tensors_out = [], {}
+        passed, tensors_out, kept = [], {}, {}
+        sources = {output - len(inputs): source for source, output in signature.updates}
         for position, output in enumerate(signature.outputs):
+            if position in sources:
+                kept[position] = self._is_last_output(position, output, inputs, sources[position])
             if not output.is_from_data:
-                tensors_out[position] = self._output(position, output, list(map(self._size, output.shape)))
+                shape = list(map(self._size, output.shape))
+                tensors_out[position] = self._output(position, output, shape, kept.get(position, NO))
             passed.append(
                 out.stack(8 * (1 + len(output.shape))) if output.is_from_data else tensors_out[position][_DATA]
             )
         seeds = [self._fresh_seed()] if signature.takes_seed else []
         weights = [Value(f"@{name}", "ptr") for name in self._variant.weights]
         self._call(main, arena, frame.slots([*inputs, *passed, *seeds, *weights, *implicit]))
+        for position, is_kept in kept.items():
+            with out.when(is_kept):
+                self._swap_blocks(position)
         for position, (output, report) in enumerate(zip(signature.outputs, passed)):
             if output.is_from_data:
                 offset, *shape = (frame.slot(report, index, "i64") for index in range(1 + len(output.shape)))
@@ -146,16 +153,39 @@ class _Run:
         self._refuse(self._out.binary("icmp ne", status, Value("0", "i32")), "the system gives no random seed")
         return seed
 
-    def _output(self, position: int, parameter: Parameter, shape: Sequence[Value]) -> list[Value]:
-        """Finds this turn's room for an output, and returns the slots of its tensor."""
+    def _output(self, position: int, parameter: Parameter, shape: Sequence[Value], is_kept: Value = NO) -> list[Value]:
+        """Finds this turn's room for an output, or the last turn's if it `is_kept`. Returns the slots of its tensor."""
         frame, out, size, rank = self._frame, self._out, self._bytes(parameter, shape), integer(len(shape))
         block = out.binary("add", integer(self._tables.first_block(position)), _TURN)
-        frame.call_runtime("allocate", block, size, self._result)
+        frame.call_runtime("allocate", block, out.select(is_kept, integer(0), size), self._result)
+        data = out.select(is_kept, self._last_block(position), frame.slot(self._result, 0, "ptr"))
         first = out.binary("add", integer(self._tables.first_shape_slot(position)), out.binary("mul", _TURN, rank))
         shape_at = out.offset(_TABLES, "i64", first)
         for axis, extent in enumerate(shape):
             frame.set_slot(shape_at, axis, extent)
-        return [frame.slot(self._result, 0, "ptr"), size, rank, shape_at]
+        return [data, size, rank, shape_at]
+
+    def _is_last_output(self, position: int, parameter: Parameter, inputs: Sequence[Value], source: int) -> Value:
+        """Whether the input that an output updates is that output of the last run, and no other input is in it."""
+        out, start = self._out, self._last_block(position)
+        end = out.offset(start, "i8", self._bytes(parameter, list(map(self._size, parameter.shape))))
+        result = out.binary("icmp eq", inputs[source], start)
+        for data in (*inputs[:source], *inputs[source + 1 :]):
+            is_outside = out.binary("or", out.binary("icmp ult", data, start), out.binary("icmp uge", data, end))
+            result = out.binary("and", result, is_outside)
+        return result
+
+    def _last_block(self, position: int) -> Value:
+        out = self._out
+        block = out.binary("sub", integer(self._tables.first_block(position) + 1), _TURN)
+        return self._frame.slot(out.offset(_TABLES, "[2 x i64]", block), 0, "ptr")
+
+    def _swap_blocks(self, position: int) -> None:
+        """What was updated in place is then this turn's."""
+        first = 2 * self._tables.first_block(position)
+        slots = [self._frame.slot(_TABLES, first + n, "i64") for n in range(4)]
+        for n, value in enumerate((*slots[2:], *slots[:2])):
+            self._frame.set_slot(_TABLES, first + n, value)
 
     def _bytes(self, parameter: Parameter, shape: Sequence[Value]) -> Value:
         size = integer(dt.itemsize(parameter.dtype))

@@ -12,6 +12,7 @@ from treadle.ir.instructions import DOT_INSTRUCTIONS, dot_instruction, halves
 from treadle.target import Target
 
 _BYTE_PAIR_SUMS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+_PAIR_SUMS = DOT_INSTRUCTIONS["vpmaddwd"]
 _NIBBLES = 0x0F0F0F0F
 _ROOM = 256
 """Unsigned bytes that add up to this give at least -128 times it and at most 127 times it, which 16 bits hold."""
@@ -39,13 +40,12 @@ def running_totals(out: Builder, target: Target, call: Call, value: Callable[[Ex
             total = dots.dot(out, target, instruction, total, *map(value, pair))
             yield (total := _kept_in_order(out, target, total))
         return
-    pair_sums, narrow = DOT_INSTRUCTIONS["vpmaddwd"], None
+    widths, narrow = dots.native_widths(_PAIR_SUMS, target), None
     for unsigned, signed, factor, ends_run in _terms(pairs):
-        widths = dots.native_widths(pair_sums, target)
         products = dots.in_pieces(out, widths, partial(_byte_pair_sums, out), value(unsigned), value(signed))
         narrow = products if narrow is None else _kept_in_order(out, target, _add_halves(out, narrow, products))
         if ends_run:
-            total, narrow = dots.dot(out, target, pair_sums, total, narrow, integer(factor * 0x10001, "i32")), None
+            total, narrow = dots.dot(out, target, _PAIR_SUMS, total, narrow, integer(factor * 0x10001, "i32")), None
         yield total
 
 
@@ -86,6 +86,6 @@ def _add_halves(out: Builder, *words: Value) -> Value:
 
 def _kept_in_order(out: Builder, target: Target, total: Value) -> Value:
     """Passes a sum through empty assembly. LLVM would add up its terms as a tree, in registers that are not there."""
-    if total.lanes != target.lanes("float32"):
+    if total.lanes not in dots.native_widths(_PAIR_SUMS, target):
         return total
     return out.effect(f'call {total.type} asm sideeffect "", "=v,0"({total})', total.scalar, total.lanes)

@@ -45,7 +45,7 @@ def packed_gemm(ctx: Context, handle: BlockRV) -> None:
     sch, block = ctx.sch, ctx.block(handle)
     codes = max(_panel_reads(block), key=lambda load: size(*load.buffer.shape))
     rows, columns = _tile_rows(ctx, block), Size.named("tile_columns", size(codes.buffer.shape[-1]))
-    chunk, threaded = _tiles_in_block(ctx, block, rows), is_worth_threads(ctx, handle, cost=4)
+    chunk, threaded = _tiles_in_block(ctx, block, rows), is_worth_threads(ctx, handle, _cost(block))
     epilogue = epilogue_of(ctx, handle)
 
     with section(sch, "Take a few rows at a time through a panel of weights."):
@@ -66,6 +66,12 @@ def packed_gemm(ctx: Context, handle: BlockRV) -> None:
         if ahead := ctx.choose("prefetch", _BYTES_AHEAD, (0, 512, 2048, 4096)):
             sch.prefetch(handle, ctx.read_index(handle, codes.buffer), summed[0], offset=-(-ahead // step_bytes))
         share_among_threads(ctx, [m_block, n_panel] if threaded else [])
+
+
+def _cost(block: Block) -> int:
+    """Unpacking doubles a product's work. A dot product of words is as many products as it has operands."""
+    dots = (x for x in expressions_in(block.body) if isinstance(x, Call) and x.op in WORD_DOTS)
+    return max((len(dot.operands) for dot in dots), default=2)
 
 
 def _tile_rows(ctx: Context, block: Block) -> Size:

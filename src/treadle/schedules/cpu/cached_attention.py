@@ -5,7 +5,7 @@ task for each segment. A tile's rows are the heads of one token that share their
 """
 
 from treadle.ir.expr import Buffer, static
-from treadle.ir.stmt import AxisKind
+from treadle.ir.stmt import AxisKind, LoopKind
 from treadle.schedules.context import Context, block_loads, is_injective, size, stride
 from treadle.schedules.cpu.blocking import plan_unrolling, register_tiles
 from treadle.schedules.cpu.elementwise import elementwise
@@ -44,20 +44,25 @@ def cached_attention(ctx: Context, handle: BlockRV) -> None:
     unroll = Size.named("unroll", plan_unrolling(ctx))
 
     with section(sch, "A task takes tokens through both matmuls of one segment, and the softmax between them."):
-        *segments, token, _, _ = sch.get_loops(scores)
+        *matrices, segment, token, _, _ = sch.get_loops(scores)
         count = Size.named("tokens_in_task", ctx.choose("chunk", _TOKENS_IN_TASK, (4, 8, 16, 64)))
         chunk, token = split(sch, token, count, "chunk", "token")
+        sch.reorder(chunk, segment)
         compute_all_at(sch, [scorer], token)
         for stage in (*softmax, weigher):
             sch.reverse_compute_at(stage, token, preserve_unit_loops=True)
-        multiply(sch, scorer, *_tile(ctx, scorer), unroll=unroll, epilogue=scores)
-        multiply(sch, weigher, *_tile(ctx, weigher), unroll=unroll)
+        for stage, epilogue in ((scorer, scores), (weigher, None)):
+            cache = require_gemm(sch, stage).b.buffer
+            multiply(sch, stage, *_tile(ctx, stage), unroll=unroll, epilogue=epilogue)
+            if ctx.choose("prefetch", True, (False, True)):
+                *_, summed = (loop for loop in sch.get_loops(stage) if sch.get(loop).kind is LoopKind.SERIAL)
+                sch.prefetch(stage, ctx.read_index(stage, cache), segment, at=summed)
         for stage in softmax:
             if is_injective(ctx.block(stage)):
-                elementwise(ctx, stage, len(segments) + 2)
+                elementwise(ctx, stage, len(matrices) + 3)
             else:
                 reduce_in_lanes(sch, stage, 2 * lanes)
-        share_among_threads(ctx, [*segments, chunk])
+        share_among_threads(ctx, [*matrices, chunk, segment])
 
     with section(sch, "Join the segments of each row."):
         _join(ctx, joining)

@@ -19,7 +19,7 @@ from treadle.schedules.threads import is_worth_threads, run_on_threads, share_am
 from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.notes import Size
 
-_BYTES_AHEAD = 1024
+_BYTES_AHEAD = 4096
 """One row takes weights faster than the hardware fetches them unasked."""
 _LEAST_TILES = 8
 _TALLEST = 6
@@ -63,7 +63,7 @@ def packed_gemm(ctx: Context, handle: BlockRV) -> None:
 
     with section(sch, "Fetch ahead, and share the panels among threads."):
         step_bytes = size(*codes.buffer.shape[2:]) * dt.itemsize(codes.dtype)
-        if ahead := ctx.choose("prefetch", _BYTES_AHEAD, (0, 512, 2048, 4096)):
+        if ahead := ctx.choose("prefetch", _BYTES_AHEAD, (0, 1024, 2048, 8192)):
             sch.prefetch(handle, ctx.read_index(handle, codes.buffer), summed[0], offset=-(-ahead // step_bytes))
         share_among_threads(ctx, [m_block, n_panel] if threaded else [])
 

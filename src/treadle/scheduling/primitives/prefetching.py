@@ -5,16 +5,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from treadle import dtype as dt
-from treadle.analysis.accesses import Access
+from treadle.analysis.accesses import Access, footprint
 from treadle.analysis.regions import swept_region
-from treadle.analysis.structure import iterations_passing
+from treadle.analysis.sites import lies_within
+from treadle.analysis.structure import iterations_passing, load_at
 from treadle.arith.analyzer import Analyzer, simplify
 from treadle.ir.expr import (
+    ONE,
     TRUE,
+    ZERO,
     Address,
     Call,
     DataVar,
     Expr,
+    Load,
     SizeVar,
     Var,
     ceildiv,
@@ -94,7 +98,7 @@ def _prefetch(func: PrimFunc, block: Block, index: int, loop: For, at: For, offs
     depth = position.loops.index(loop) + 1
     spread = position.loops[depth : position.loops.index(at) + 1]
     reads = [read for read in scope_footprint(func, position.scope).under(block) if read.buffer is buffer]
-    region = swept_region(reads, depth)
+    region = _with_fixed_data(func, swept_region(reads, depth), reads, depth)
     extents = [_busy_iterations(block, reads[0], each, position.loops) for each in spread]
     step = simplify(ceildiv(_contiguous_bytes(region, loop), product(extents)))
     turn = flat_index([each.var - each.start for each in spread], extents)
@@ -112,6 +116,24 @@ def _prefetch(func: PrimFunc, block: Block, index: int, loop: For, at: For, offs
     assert isinstance(around, For)
     named = Let(gap, simplify(ceildiv(step, _EVEN_REQUESTS)))
     return replaced(func, {loop: (replace(around, body=(named, *around.body)),)})
+
+
+def _with_fixed_data(func: PrimFunc, region: Region, reads: Sequence[Access], depth: int) -> Region:
+    """An index that is data is one place, if it is an input's element that the loops from `depth` on leave alone.
+
+    The hints read it too, so it must be there whether or not the block runs.
+    """
+    site, starts, extents = reads[0].site, list(region.starts), list(region.extents)
+    moving, analyzer = site.running(depth - 1), site.outer(depth).analyzer
+    for axis, index in enumerate(reads[0].indices):
+        if isinstance(index, Load) and all(read.indices[axis] is index for read in reads):
+            index = load_at(index, {var: start for var, (start, extent) in moving.items() if extent is ONE})
+            is_input = index.buffer in func.buffers and not footprint(func).writes(index.buffer)
+            places = zip(index.indices, index.buffer.shape)
+            is_there = all(at.pure and lies_within(analyzer, at, ZERO, size) for at, size in places)
+            if is_input and is_there and index.vars.isdisjoint(moving):
+                starts[axis], extents[axis] = index, ONE
+    return Region(region.buffer, tuple(starts), tuple(extents))
 
 
 def _hints(start: Address, distances: Iterable[Expr]) -> Body:

@@ -14,7 +14,7 @@ CORE = ("resnet50", "mobilenetv2", "minilm", "bert", "vit")
 NAMES = (
     *CORE, *(f"{name}_batch8" for name in CORE), "distilgpt2_token",
     "distilgpt2", "whisper_encoder", "whisper_decoder", "piper", "detr", "tagger", "unet",
-    "minilm_int8", "resnet50_int8", "mobilenetv2_int8",
+    "minilm_int8", "resnet50_int8", "resnet50_int7", "mobilenetv2_int8",
 )  # fmt: skip
 FOLDER = Path(__file__).parent / "models"
 DOWNLOADS = {
@@ -22,8 +22,8 @@ DOWNLOADS = {
     "minilm_int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
-QUANTIZED = {"resnet50_int8": "resnet50", "mobilenetv2_int8": "mobilenetv2"}
-"""Made from these by ONNX Runtime's static quantiser."""
+QUANTIZED = {"resnet50_int8": "resnet50", "resnet50_int7": "resnet50", "mobilenetv2_int8": "mobilenetv2"}
+"""Made from these by ONNX Runtime's static quantiser. "int7" is int8 with its `reduce_range`."""
 TOKENS, PADDING = 128, 9
 
 
@@ -81,20 +81,20 @@ def _write_model(name: str, path: Path) -> None:
 
         shutil.copyfile(hf_hub_download(*DOWNLOADS[network]), path)
     elif name in QUANTIZED:
-        _quantize(fetch(QUANTIZED[name], path.parent), feeds_for(name), path)
+        _quantize(fetch(QUANTIZED[name], path.parent), feeds_for(name), path, name.endswith("int7"))
     else:
         import networks
 
         networks.export(network, feeds_for(name), path)
 
 
-def _quantize(source: Path, feeds: dict[str, np.ndarray], path: Path) -> None:
+def _quantize(source: Path, feeds: dict[str, np.ndarray], path: Path, reduce_range: bool) -> None:
     """In the QDQ format, with a scale for each channel, and the pair of types that ONNX Runtime is fastest with."""
     from onnxruntime.quantization import QuantType, quantize_static
 
     samples = iter([feeds])
     reader = SimpleNamespace(get_next=lambda: next(samples, None))
-    quantize_static(source, path, reader, per_channel=True, activation_type=QuantType.QUInt8)
+    quantize_static(source, path, reader, per_channel=True, reduce_range=reduce_range, activation_type=QuantType.QUInt8)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from support.emulated_x86 import TARGETS, runnable
 
 import treadle as td
 from treadle import ops, schedules, te
+from treadle.script import R
 
 BYTES, SHORTS, HALVES = ("uint8", "int8", "int32"), ("int16", "int16", "int32"), ("bfloat16", "bfloat16", "float32")
 CASES = [
@@ -141,3 +142,53 @@ def test_misuse_is_refused():
         td.build(func, TARGETS["amx"]).source("asm")
     assert td.TensorIntrin.get("tdpbusd_48x32x64", allow_missing=True) is None
     assert td.TensorIntrin.get("tdpbusd_32x32x32", allow_missing=True) is None
+
+
+def bounded_matmul(low, high):
+    a, b = te.placeholder((13, 20), "uint8", "a"), te.placeholder((20, 37), "int8", "b")
+    sch = td.Schedule(te.create_prim_func([a, b, ops.matmul(a, ops.clip(b, low, high), "int32")]))
+    schedules.apply(sch, TARGETS["avx2"])
+    return sch
+
+
+@pytest.mark.parametrize(("low", "high", "fits"), [(-64, 64, True), (-65, 64, False), (0, 65, False)])
+def test_bytes_are_multiplied_in_pairs_only_where_those_fit(low, high, fits):
+    sch, ((a, b), _) = bounded_matmul(low, high), operands(BYTES, 13, 20, 37)
+    a[-2:, -2:] = 255
+    assert ("vpmaddubsw" in str(sch.trace)) == fits
+    with runnable("avx2") as target:
+        td.build(sch.mod, target)(a, b, result := np.zeros((13, 37), "int32"))
+    np.testing.assert_array_equal(result, a.astype("int32") @ b.clip(low, high))
+
+
+def test_a_schedule_that_might_saturate_is_refused():
+    a, b, k = te.placeholder((4,), "uint8"), te.placeholder((4,), "int8"), te.reduce_axis((0, 4))
+    total = te.compute((1,), lambda _: te.sum(a[k].astype("int32") * b[k].astype("int32"), k), "total")
+    sch = td.Schedule(te.create_prim_func([a, b, total]))
+    with pytest.raises(td.ScheduleError, match="might not fit in 16 bits"):
+        sch.tensorize(sch.get_loops("total")[-1], "vpmaddubsw")
+
+
+def test_the_instruction_itself_saturates_alike_everywhere():
+    func = td.parse("""
+@T.prim_func
+def main(A: T.Buffer((8, 4), "uint8"), B: T.Buffer((4,), "int8"), C: T.Buffer((8,), "int32")):
+    for j in T.vectorized(8):
+        C[j] = T.vpmaddubsw(A[j, 0], A[j, 1], A[j, 2], A[j, 3], B[0], B[1], B[2], B[3])
+""")
+    a, b = np.arange(224, 256, dtype="uint8").reshape(8, 4), np.array([127, 127, 1, -2], "int8")
+    for run in (td.build(func), td.build(func, "c"), lambda *arrays: td.interpret(func, *arrays)):
+        run(a, b, c := np.zeros(8, "int32"))
+        np.testing.assert_array_equal(c, 32767 + a[:, 2].astype("int32") - 2 * a[:, 3].astype("int32"))
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("uint8", 64), ("int8", 64), ("uint8", 65)])
+def test_a_models_own_weights_decide(dtype, most):
+    (x, weight), _ = operands((dtype, "int8", "int32"), 9, 22, 37)
+    weight, builder, data = weight.clip(-most, most), td.BlockBuilder(), R.Var("x", R.Tensor((9, 22), dtype))
+    with builder.function("main", [data]):
+        builder.emit_func_output(R.matmul(data, R.const(weight), "int32"))
+    with runnable("avx2") as target:
+        model = td.compile(builder.get(), target)
+        np.testing.assert_array_equal(model(x), x.astype("int32") @ weight)
+    assert any("vpmaddubsw" in str(kernel.trace) for kernel in model.kernels) == (most == 64)

@@ -50,6 +50,10 @@ def _range_of_operation(op: str, a: tuple[int, int], b: tuple[int, int]) -> tupl
             return a[0] + b[0], a[1] + b[1]
         case "-":
             return a[0] - b[1], a[1] - b[0]
+        case "min":
+            return min(a[0], b[0]), min(a[1], b[1])
+        case "max":
+            return max(a[0], b[0]), max(a[1], b[1])
         case "*":
             return min(corners := [x * y for x in a for y in b]), max(corners)
         case "&" if max(a[0], b[0]) >= 0:

@@ -16,7 +16,7 @@ import numpy as np
 from treadle import dtype as dt
 from treadle.errors import ScriptError, UnsupportedError
 from treadle.ir.expr import FLOAT_FUNCTIONS, Binary, Call, Cast, Const, Expr, Select, Var
-from treadle.ir.instructions import DOT_INSTRUCTIONS, WORD_DOTS, halves, word_dot
+from treadle.ir.instructions import DOT_INSTRUCTIONS, NARROW_DOT, WORD_DOTS, halves, word_dot
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv,
@@ -53,6 +53,8 @@ def operation(expr: Expr) -> Callable[..., Any]:
             return np.equal
         case Call(op) if op in WORD_DOTS:
             return partial(word_dot, op)
+        case Call(NARROW_DOT.name):
+            return _narrow_dot
         case Call(op) if op in DOT_INSTRUCTIONS:
             return lambda *args: sum(a.astype(result) * b.astype(result) for a, b in zip(*halves(args)))
         case Call("fma"):
@@ -63,6 +65,11 @@ def operation(expr: Expr) -> Callable[..., Any]:
             function = _NOT_NUMPYS.get(op) or getattr(np, op)
             return lambda *args: function(*(x.astype(np.float64) for x in args)).astype(result)[()]
     raise UnsupportedError(f"the interpreter cannot evaluate {expr}; compile the function with build instead")
+
+
+def _narrow_dot(*operands: Any) -> Any:
+    products = [a.astype("int32") * b for a, b in zip(*halves(operands))]
+    return sum(np.clip(products[n] + products[n + 1], *dt.limits("int16")) for n in (0, 2))
 
 
 def _fma(a: float, b: float, c: float, is_final: bool) -> float:

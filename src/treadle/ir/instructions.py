@@ -30,6 +30,11 @@ class Instruction:
         """How many operands fill 32 bits."""
         return 32 // dt.BITS[self.first]
 
+    @property
+    def is_in_pairs(self) -> bool:
+        """Whether it ends in `vpmaddwd`, which leaves adding to the total to another instruction."""
+        return self.name.startswith("vpmadd")
+
     def is_among(self, features: Collection[str]) -> bool:
         return any(feature in features for feature in self.features)
 
@@ -41,6 +46,9 @@ class Instruction:
         return Call(self.name, values, self.result)
 
 
+NARROW_DOT = Instruction("vpmaddubsw", "uint8", "int8", "int32", ("ssse3",))
+"""With `vpmaddwd` after it. Each two products saturate to 16 bits, so `tensorize` proves that they fit."""
+
 DOT_INSTRUCTIONS = {
     each.name: each
     for each in (
@@ -48,9 +56,10 @@ DOT_INSTRUCTIONS = {
         Instruction("vpdpwssd", "int16", "int16", "int32", ("avx512vnni", "avxvnni")),
         Instruction("vpmaddwd", "int16", "int16", "int32", ("sse2",)),
         Instruction("vdpbf16ps", "bfloat16", "bfloat16", "float32", ("avx512bf16",)),
+        NARROW_DOT,
     )
 }
-"""The faster of two for the same types comes first. None saturates. `vdpbf16ps` takes subnormal numbers for zero."""
+"""The faster of two for the same types comes first. `vdpbf16ps` takes subnormal numbers for zero."""
 
 TILE_INSTRUCTIONS = {
     each.name: each
@@ -79,8 +88,8 @@ TILE_LOAD, TILE_STORE = "amx.tileloadd", "amx.tilestored"
 
 
 def dot_instruction(first: str, second: str, features: Collection[str]) -> Instruction | None:
-    """The fastest for operands of these types that a CPU with these features has."""
-    return _first_suited(DOT_INSTRUCTIONS.values(), first, second, features)
+    """The fastest for any operands of these types that a CPU with these features has."""
+    return _first_suited((x for x in DOT_INSTRUCTIONS.values() if x is not NARROW_DOT), first, second, features)
 
 
 def tile_instruction(first: str, second: str, features: Collection[str]) -> Instruction | None:

@@ -5,10 +5,11 @@ from functools import partial
 
 from treadle.codegen.llvm.builder import Builder, Value, integer, vector_type
 from treadle.errors import TargetError
-from treadle.ir.instructions import Instruction
+from treadle.ir.instructions import NARROW_DOT, Instruction
 from treadle.target import Target
 
-PAIR_SUMS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_BYTE_PAIR_SUMS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+_PAIR_SUMS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 
 
 def require_instruction(name: str, features: Sequence[str], target: Target) -> None:
@@ -58,7 +59,7 @@ def normal_bfloat16(out: Builder, value: Value) -> Value:
 def native_widths(instruction: Instruction, target: Target) -> list[int]:
     """The numbers of lanes for which the target has the instruction."""
     features = target.features
-    if instruction.name == "vpmaddwd":
+    if instruction.is_in_pairs:
         return [4, *[8] * ("avx2" in features), *[16] * ("avx512bw" in features)]
     has_long = instruction.features[0] in features
     has_short = (has_long and "avx512vl" in features) or not features.isdisjoint(instruction.features[1:])
@@ -72,6 +73,12 @@ def _piece(out: Builder, value: Value, start: int, width: int) -> Value:
     return out.shuffle(value, [min(lane, value.lanes) for lane in range(start, start + width)])
 
 
+def byte_pair_sums(out: Builder, unsigned: Value, signed: Value) -> Value:
+    lanes, args = unsigned.lanes, [out.convert("bitcast", word, "i8", 4 * word.lanes) for word in (unsigned, signed)]
+    text = out.call_text(f"llvm.x86.{_BYTE_PAIR_SUMS[lanes]}", vector_type("i16", 2 * lanes), *args)
+    return out.convert("bitcast", out.pure(text, "i16", 2 * lanes, *args), "i32", lanes)
+
+
 def _native(out: Builder, instruction: Instruction, total: Value, a: Value, b: Value) -> Value:
     lanes = total.lanes
 
@@ -82,8 +89,10 @@ def _native(out: Builder, instruction: Instruction, total: Value, a: Value, b: V
     def pairs(scalar: str) -> list[Value]:
         return [out.convert("bitcast", value, scalar, 2 * lanes) for value in (a, b)]
 
-    if instruction.name == "vpmaddwd":
-        return out.binary("add", total, call(PAIR_SUMS[lanes], *pairs("i16")))
+    if instruction is NARROW_DOT:
+        a, b = byte_pair_sums(out, a, b), out.widen(integer(0x10001, "i32"), lanes)
+    if instruction.is_in_pairs:
+        return out.binary("add", total, call(_PAIR_SUMS[lanes], *pairs("i16")))
     if instruction.name == "vdpbf16ps":
         return call(f"avx512bf16.dpbf16ps.{32 * lanes}", total, *pairs("bfloat"))
     return call(f"avx512.{instruction.name}.{32 * lanes}", total, a, b)  # LLVM 22 upgrades the words to its own types

@@ -1,4 +1,4 @@
-"""`dot_bytes` and `dot_shorts` on x86. Without VNNI, bytes are summed in 16 bits for as long as that is proved exact."""
+"""`dot_bytes` and `dot_shorts` on x86. Without VNNI, bytes are summed in 16 bits while that is proved exact."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from treadle.arith.value_ranges import possible_bits
 from treadle.codegen.llvm import dots
-from treadle.codegen.llvm.builder import Builder, Value, integer, vector_type
+from treadle.codegen.llvm.builder import Builder, Value, integer
 from treadle.ir.expr import Call, Expr
 from treadle.ir.instructions import DOT_INSTRUCTIONS, dot_instruction, halves
 from treadle.target import Target
 
-_BYTE_PAIR_SUMS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PAIR_SUMS = DOT_INSTRUCTIONS["vpmaddwd"]
 _NIBBLES = 0x0F0F0F0F
 _ROOM = 256
@@ -42,7 +41,7 @@ def running_totals(out: Builder, target: Target, call: Call, value: Callable[[Ex
         return
     widths, narrow = dots.native_widths(_PAIR_SUMS, target), None
     for unsigned, signed, factor, ends_run in _terms(pairs):
-        products = dots.in_pieces(out, widths, partial(_byte_pair_sums, out), value(unsigned), value(signed))
+        products = dots.in_pieces(out, widths, partial(dots.byte_pair_sums, out), value(unsigned), value(signed))
         narrow = products if narrow is None else _kept_in_order(out, target, _add_halves(out, narrow, products))
         if ends_run:
             total, narrow = dots.dot(out, target, _PAIR_SUMS, total, narrow, integer(factor * 0x10001, "i32")), None
@@ -70,12 +69,6 @@ def _room_for(unsigned: Expr) -> int:
     """The most that two neighbouring bytes of a word add up to."""
     first, second, third, fourth = possible_bits(unsigned).to_bytes(4, "little")
     return max(first + second, third + fourth)
-
-
-def _byte_pair_sums(out: Builder, unsigned: Value, signed: Value) -> Value:
-    lanes, args = unsigned.lanes, [out.convert("bitcast", word, "i8", 4 * word.lanes) for word in (unsigned, signed)]
-    text = out.call_text(f"llvm.x86.{_BYTE_PAIR_SUMS[lanes]}", vector_type("i16", 2 * lanes), *args)
-    return out.convert("bitcast", out.pure(text, "i16", 2 * lanes, *args), "i32", lanes)
 
 
 def _add_halves(out: Builder, *words: Value) -> Value:

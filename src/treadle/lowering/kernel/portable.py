@@ -3,8 +3,9 @@
 from functools import reduce
 from operator import add
 
-from treadle.ir.expr import Call, Expr, reinterpret, select
-from treadle.ir.instructions import DOT_INSTRUCTIONS, WORD_DOTS, halves, word_dot
+from treadle import dtype as dt
+from treadle.ir.expr import Call, Expr, maximum, minimum, reinterpret, select
+from treadle.ir.instructions import DOT_INSTRUCTIONS, NARROW_DOT, WORD_DOTS, halves, word_dot
 from treadle.lowering.kernel.half import narrowed, widened
 
 
@@ -17,6 +18,10 @@ def spelled_out(expr: Expr) -> Expr:
             return narrowed(False, reinterpret(flushed, "float32"), "bfloat16")
         case Call(op, words) if op in WORD_DOTS:
             return word_dot(op, *words)
+        case Call(NARROW_DOT.name, operands):
+            products = [a.astype("int32") * b.astype("int32") for a, b in zip(*halves(operands))]
+            low, high = dt.limits("int16")
+            return reduce(add, (minimum(maximum(products[n] + products[n + 1], low), high) for n in (0, 2)))
         case Call(op, operands) if op in DOT_INSTRUCTIONS:
             wide = [widened(False, operand).astype(expr.dtype) for operand in operands]
             return reduce(add, (a * b for a, b in zip(*halves(wide))))

@@ -5,7 +5,15 @@ from functools import partial
 from treadle import dtype as dt
 from treadle.ir.expr import ZERO, static
 from treadle.ir.graph import Constant, Graph, OpCall, Value
-from treadle.ir.instructions import STRIP_SIDE, TILE_BYTES, TILE_ROWS, Instruction, dot_instruction, tile_instruction
+from treadle.ir.instructions import (
+    NARROW_DOT,
+    STRIP_SIDE,
+    TILE_BYTES,
+    TILE_ROWS,
+    Instruction,
+    dot_instruction,
+    tile_instruction,
+)
 from treadle.ops.windows import per_axis, standard_layout
 from treadle.passes.quantization.contractions import GemmCall, with_other_sign
 from treadle.passes.rewriting import IsClaimed, Replacement, Rewriter, op, rewrite
@@ -17,6 +25,7 @@ from treadle.target import Target
 
 _SHORT = {"uint8", "int8", "int16"}
 _LOW_PRECISION = {*_SHORT, "bfloat16"}
+_SMALL = 64
 _MOST_WASTE = 1.4
 """Where padding an image to whole tiles makes it larger than this, copying its windows costs less."""
 _LEAST_TERMS = {"bfloat16": 32, "int8": 128}
@@ -27,12 +36,34 @@ def fit_to_dot_instructions(graph: Graph, target: Target, is_claimed: IsClaimed)
     calls = (binding.call for binding in graph.bindings if isinstance(binding.call, OpCall))
     if not any(GemmCall.of(call) and call.args[0].dtype in _LOW_PRECISION for call in calls):
         return graph
-    return eliminate_common_subexpressions(rewrite(graph, drop_identity, fold, partial(_fit, target, is_claimed)))
+    narrow: set[Value] = set()
+    graph = rewrite(graph, drop_identity, fold, partial(_fit, target, is_claimed, narrow))
+    return eliminate_common_subexpressions(rewrite(graph, partial(_state_bounds, narrow)) if narrow else graph)
+
+
+def _has_small_weights(gemm: GemmCall, target: Target) -> bool:
+    """Whether any two products of them by bytes fit in 16 bits, as they do after a quantiser's `reduce_range`."""
+    weight = gemm.call.args[1]
+    if not (
+        isinstance(weight, Constant) and weight.dtype == NARROW_DOT.second and NARROW_DOT.is_among(target.features)
+    ):
+        return False
+    array = weight.numpy()
+    return gemm.groups == 1 and array.min(initial=0) >= -_SMALL and array.max(initial=0) <= _SMALL
+
+
+def _state_bounds(narrow: set[Value], graph: Rewriter, call: OpCall, _: tuple[Value, ...]) -> Replacement:
+    """The clip changes nothing, and runs once, as the weights are packed. It lets a schedule prove the bound."""
+    gemm = GemmCall.of(call)
+    if gemm is None or call.args[1] not in narrow:
+        return None
+    return graph.emit(gemm.on(call.args[0], graph.emit(op("clip", call.args[1], -_SMALL, _SMALL), credited=False)))
 
 
 def _fit(
-    target: Target, is_claimed: IsClaimed, graph: Rewriter, call: OpCall, results: tuple[Value, ...]
+    target: Target, is_claimed: IsClaimed, narrow: set[Value], graph: Rewriter, call: OpCall, results: tuple[Value, ...]
 ) -> Replacement:
+    """It adds to `narrow` the weights that it leaves as bytes only because they are small."""
     gemm = GemmCall.of(call)
     if gemm is None or gemm.is_depthwise or not static(gemm.depth):
         return None
@@ -45,20 +76,23 @@ def _fit(
     tiles = tile_instruction(*types, target.features)
     if tiles is not None and dt.accumulator(dtype) == tiles.result and _fills_tiles(gemm, results[0]):
         return graph.emit(op("astype", _in_whole_tiles(graph, gemm, results[0]), dtype))
+    instruction = dot_instruction(*types, target.features)
     if dtype == "int32" and _SHORT.issuperset(types):
         has_bytes = dot_instruction("uint8", "int8", target.features) is not None
+        if not has_bytes and data.dtype != "int16" and _has_small_weights(gemm, target):
+            has_bytes, instruction = True, NARROW_DOT
+            narrow.add(weight)
         is_plain = isinstance(weight, Constant) and (gemm.is_convolution or len(weight.shape) == 2)
         if has_bytes and types == ("int8", "int8") and isinstance(weight, Constant) and is_plain:
             return gemm.centred_on(graph, with_other_sign(graph, data), 128, weight)
         wanted = types if has_bytes and types == ("uint8", "int8") else ("int16", "int16")
     elif types == ("bfloat16", "bfloat16") and dtype in ("bfloat16", "float32"):
-        wanted = types if dot_instruction(*types, target.features) else ("float32", "float32")
+        wanted = types if instruction else ("float32", "float32")
     else:
         return None
     if wanted != types:
         data, weight = (_converted(graph, arg, wanted[0]) for arg in call.args)
         return graph.emit(gemm.on(data, weight, out_dtype=dtype))
-    instruction = dot_instruction(*types, target.features)
     return None if instruction is None else _with_whole_words(graph, gemm, instruction)
 
 

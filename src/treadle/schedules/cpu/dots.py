@@ -2,7 +2,7 @@
 
 from treadle.analysis.structure import accumulation
 from treadle.ir.expr import Binary, Cast, Load, static
-from treadle.ir.instructions import Instruction, dot_instruction
+from treadle.ir.instructions import NARROW_DOT, Instruction, dot_instruction
 from treadle.ir.stmt import Block
 from treadle.schedules.context import Context, stride
 from treadle.schedules.cpu.elementwise import elementwise
@@ -11,6 +11,7 @@ from treadle.schedules.steps.loops import fused
 from treadle.schedules.steps.panels import can_pack
 from treadle.schedules.threads import is_copy_worth_threads, run_on_threads
 from treadle.scheduling.handles import BlockRV
+from treadle.scheduling.legality.saturation import pairs_fit
 
 
 def widened_factors(block: Block) -> tuple[Load, Load] | None:
@@ -27,7 +28,10 @@ def dot_for(ctx: Context, handle: BlockRV, gemm: Gemm) -> Instruction | None:
     factors, last = widened_factors(ctx.block(handle)), gemm.k[-1]
     if factors is None or ctx.target.kind != "cpu" or gemm.a.buffer is gemm.b.buffer:
         return None
-    instruction = dot_instruction(factors[0].dtype, factors[1].dtype, ctx.target.features)
+    types, features = (factors[0].dtype, factors[1].dtype), ctx.target.features
+    instruction = dot_instruction(*types, features)
+    if instruction is None and types == (NARROW_DOT.first, NARROW_DOT.second) and NARROW_DOT.is_among(features):
+        instruction = NARROW_DOT if pairs_fit(ctx.func, *(factor.buffer for factor in factors)) else None
     if instruction is None or instruction.result != ctx.outputs(handle)[0].dtype:
         return None
     is_adjacent = stride(gemm.a, last.var) == 1 and last.var in gemm.a.indices[-1].vars
@@ -38,7 +42,7 @@ def dot_for(ctx: Context, handle: BlockRV, gemm: Gemm) -> Instruction | None:
 
 def may_unroll(dot: Instruction | None) -> bool:
     """With vpmaddwd, LLVM would add up the unrolled steps first, in registers that are not there."""
-    return not (dot and dot.name == "vpmaddwd")
+    return not (dot and dot.is_in_pairs)
 
 
 def use_dot(ctx: Context, handle: BlockRV, dot: Instruction | None) -> BlockRV:

@@ -8,6 +8,7 @@ from treadle.analysis.accesses import footprint, resolve_match
 from treadle.analysis.views import contradicted_stride, exposed_views, matches_in
 from treadle.arith.analyzer import prove
 from treadle.ir.expr import ONE, Address, Buffer, Expr, SizeVar, Var
+from treadle.ir.instructions import NARROW_DOT
 from treadle.ir.stmt import TENSOR_INTRIN, VIEW_EFFECTS, Block, Body, For, Match, PrimFunc, Region, Stmt
 from treadle.ir.visit import (
     blocks_in,
@@ -22,6 +23,7 @@ from treadle.scheduling.handles import BlockLike, LoopRV
 from treadle.scheduling.intrinsics.registry import TensorIntrin, known_intrinsics
 from treadle.scheduling.legality.effects import described_effects
 from treadle.scheduling.legality.matching import match_description
+from treadle.scheduling.legality.saturation import pairs_fit
 from treadle.scheduling.primitives.blockizing import blockize_loop
 from treadle.scheduling.state import ScheduleState
 from treadle.scheduling.tree import Refusal, replaced, unused_name
@@ -87,6 +89,9 @@ def _tensorize(func: PrimFunc, target: Block | For, name: str, keep_unit_axes: b
     else:
         block = target
     regions = match_description(block, description)
+    if name == NARROW_DOT.name and not pairs_fit(func, *(_real(func, region).buffer for region in regions[:2])):
+        advice = "Compute one operand in a block that bounds it: the signed one by -64 and 64, or the other by 128."
+        raise Refusal(f"the sum of two products might not fit in 16 bits, where {name} saturates", block, advice)
     effects = described_effects(description)
     _require_separate_results(block, [_real(func, region) for region in regions], effects)
 

@@ -8,7 +8,7 @@ from treadle.errors import ScriptError
 from treadle.ir.expr import ONE, Expr, as_index, binary, product, static
 from treadle.ir.graph import OpKind
 from treadle.ops.accumulation import NUMBERS
-from treadle.ops.axes import Index, position, stage, with_item, without_item
+from treadle.ops.axes import Axes, Index, position, positions, stage, with_item, without_item
 from treadle.ops.broadcasting import same_shape
 from treadle.ops.gathering import wrapped
 from treadle.ops.loops import Loops
@@ -93,19 +93,29 @@ def scatter_elements(
 
 @operator("scatter_nd", OpKind.OPAQUE)
 def scatter_nd(
-    data: Tensor, indices: Tensor, updates: Tensor, reduction: str = "update", name: str = "T_scatter_nd"
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    reduction: str = "update",
+    axes: Axes = None,
+    name: str = "T_scatter_nd",
 ) -> Tensor:
-    """The last axis of `indices` holds coordinates along the first axes of `data`. See `scatter_elements`."""
+    """The last axis of `indices` holds coordinates along `axes` of `data`, or its first. See `scatter_elements`.
+
+    `updates` has the other axes of `indices`, and then the other axes of `data`.
+    """
     require_dtype("the indices of scatter_nd", dt.INTEGERS, indices)
     depth = static(indices.shape[-1]) if indices.ndim else None
-    if depth is None or depth > data.ndim or not same_shape(updates.shape, indices.shape[:-1] + data.shape[depth:]):
+    indexed = positions(axes, data.ndim)[: depth if axes is None else None]
+    others = [axis for axis in range(data.ndim) if axis not in indexed]
+    if depth != len(indexed) or not same_shape(updates.shape, (*indices.shape[:-1], *(data.shape[a] for a in others))):
         raise ScriptError(
             f"cannot scatter {list(updates.shape)} into {list(data.shape)} by indices of shape {list(indices.shape)}"
         )
 
     def target(code: Loops, outer: Index) -> Callable[[Index], Index]:
-        coordinates = [_checked(code, indices[(*outer, k)], size) for k, size in enumerate(data.shape[:depth])]
-        return lambda inner: (*coordinates, *inner)
+        places = {axis: _checked(code, indices[(*outer, k)], data.shape[axis]) for k, axis in enumerate(indexed)}
+        return lambda inner: tuple((places | dict(zip(others, inner)))[axis] for axis in range(data.ndim))
 
     return _scatter(data, updates, indices.ndim - 1, product(indices.shape[:-1]), target, reduction, name)
 

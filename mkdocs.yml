@@ -56,6 +56,8 @@ nav:
       - pytorch.md
       - accuracy.md
       - precision.md
+      - weight-formats.md
+  - Language models: language-models.md
   - Your own kernels: kernels.md
   - Schedule by hand:
       - Tutorial: tutorial.md

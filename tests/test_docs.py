@@ -21,7 +21,12 @@ def code_of(page):
     return program
 
 
-@pytest.mark.parametrize("path", [*PAGES, *sorted(ROOT.glob("examples/*.py"))], ids=lambda p: str(p.relative_to(ROOT)))
+def case(path):
+    marks = [pytest.mark.networks] if path.name == "language-models.md" else []
+    return pytest.param(path, id=str(path.relative_to(ROOT)), marks=marks)
+
+
+@pytest.mark.parametrize("path", [case(path) for path in (*PAGES, *sorted(ROOT.glob("examples/*.py")))])
 def test_it_runs(path, tmp_path):
     if path.name == "generate_text.py" and not (ROOT / "benchmarks" / "models" / "distilgpt2.onnx").exists():
         pytest.skip("it needs a download: run python benchmarks/models.py distilgpt2 first")

@@ -139,6 +139,10 @@ def test_generation_is_seeded_and_the_same_in_a_batch(model):
     prompts, options = ["ab cd", [{"role": "user", "content": "hello"}]], {"max_tokens": 12, "temperature": 1.0}
     alone = ["".join(model.generate(prompt, seed=3, **options)) for prompt in prompts]
     assert all(alone) and model.generate_batch(prompts, seed=3, **options) == alone
+    with ThreadPoolExecutor(4) as threads:
+        assert (
+            list(threads.map(lambda each: "".join(model.generate(each, seed=3, **options)), prompts * 8)) == alone * 8
+        )
     assert model.generate_batch(prompts, seed=4, **options) != alone
 
 

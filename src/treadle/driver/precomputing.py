@@ -9,6 +9,7 @@ from treadle.driver.compiled_function import CompiledFunction, compile_function
 from treadle.driver.scheduling import Scheduler
 from treadle.ir.expr import Const, SizeVar
 from treadle.ir.graph import Constant, TensorType
+from treadle.ops.blocks.formats import WeightFormat, format_named
 from treadle.ops.operator import OPERATORS
 from treadle.passes.simplify.constant_folding import Deferred
 from treadle.runtime.program import new_array
@@ -26,13 +27,15 @@ def elements_of(constant: Constant, threads: int) -> np.ndarray:
     assert isinstance(source, Constant)
     matrix = elements_of(source, threads)
     result = new_array(constant.name, constant.type.static_shape or (), constant.dtype)
-    _function(call.op.name, matrix.shape[1], source.dtype, tuple(call.attrs.items()), threads)(matrix, result)
+    rows, attrs = (matrix.shape[1], source.dtype), tuple(call.attrs.items())
+    _function(call.op.name, *rows, attrs, format_named(call.attrs["format"]), threads)(matrix, result)
     return result
 
 
 @lru_cache(maxsize=64)
 def _function(
-    name: str, columns: int, dtype: str, attrs: tuple[tuple[str, Any], ...], threads: int
+    name: str, columns: int, dtype: str, attrs: tuple[tuple[str, Any], ...], format: WeightFormat, threads: int
 ) -> CompiledFunction:
+    """The `format` is part of the key, since a user may give its name to another."""
     matrix = TensorType((SizeVar("rows"), Const(columns)), dtype)
     return compile_function(OPERATORS[name].to_prim_func([matrix], dict(attrs)), Scheduler(Target(), threads))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.driver.extensions import NO_EXTENSIONS, Extensions
 from treadle.target import Target
-from treadle.target.registered import is_customized
+from treadle.target.registered import FORMATS, is_customized
 
 if TYPE_CHECKING:
     from treadle.database.store import Row
@@ -47,7 +47,9 @@ class Scheduler:
         if any('"tensorize"' in str(row.trace) for row in rows):  # the record has only the intrinsic's name
             return None
         tuning = (self.threads, self._allow_unsafe, rows) if rows else ()
-        return hashlib.sha256(ascii((self.precision, sorted(self.typical_sizes.items()), tuning)).encode()).hexdigest()
+        formats = sorted((name, each.values, each.size, repr(each.formula)) for name, each in FORMATS.items())
+        settings = self.precision, sorted(self.typical_sizes.items()), tuning, formats
+        return hashlib.sha256(ascii(settings).encode()).hexdigest()
 
     def for_workers(self) -> Scheduler | None:
         """One that schedules alike in another process. None if users' code has a say."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -63,7 +64,8 @@ class LanguageModel:
         keys, values = compiled.inputs[-2:]
         self._caches, self._lock = Caches(keys, values, config.layers, context), threading.Lock()
         self._dropped: list[int] = []  # a finalizer may run at any point of a call, so it only leaves a note
-        self._conversation: Sequence | None = None
+        self._idle: deque[Sequence] = deque(maxlen=1)
+        """That of the last answer to end. Each answer that is under way has its own."""
 
     def sequence(self) -> Sequence:
         """A new one, with no tokens."""
@@ -78,9 +80,18 @@ class LanguageModel:
 
         The options are `max_tokens=256`, `temperature=0.0`, `seed`, `top_k`, `top_p` and `stop`.
         """
-        if self._conversation is None:
-            self._conversation = self.sequence()
-        return generation.generate(self._conversation, self.tokenizer, prompt_or_messages, *args, **options)
+        with self._lock:
+            idle = self._idle.pop() if self._idle else None
+        sequence = self.sequence() if idle is None else idle
+        return self._then_idle(
+            generation.generate(sequence, self.tokenizer, prompt_or_messages, *args, **options), sequence
+        )
+
+    def _then_idle(self, texts: Iterator[str], sequence: Sequence) -> Iterator[str]:
+        try:
+            yield from texts
+        finally:
+            self._idle.append(sequence)
 
     def generate_batch(self, prompts: list[Prompt], *args: Any, **options: Any) -> list[str]:
         """The text that `generate` would give for each prompt. One pass over the weights serves them all."""

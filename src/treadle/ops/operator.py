@@ -68,7 +68,7 @@ class TensorOperator(Operator):
 
     def infer(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
         key: tuple[Any, ...] = tuple((name, _frozen(value), type(value)) for name, value in attrs.items())
-        return _result_types(self, tuple(args), key)
+        return result_types(self, tuple(args), key)
 
     def to_prim_func(self, args: Sequence[TensorType], attrs: Mapping[str, Any]) -> PrimFunc:
         inputs = placeholders(args)
@@ -76,7 +76,7 @@ class TensorOperator(Operator):
 
 
 @lru_cache(maxsize=2048)
-def _result_types(op: TensorOperator, args: tuple[TensorType, ...], attrs: tuple) -> tuple[TensorType, ...]:
+def result_types(op: TensorOperator, args: tuple[TensorType, ...], attrs: tuple) -> tuple[TensorType, ...]:
     """Models repeat their layers, and passes rebuild the graph. Each attribute has its type, since 1 == 1.0."""
     results = op.define(placeholders(args), {key: value for key, value, _ in attrs})
     return tuple(TensorType(result.shape, result.dtype) for result in results)

@@ -1,4 +1,4 @@
-"""Where users' schedules and weight formats are kept: low enough for the cache to ask about them without loading the compiler."""
+"""Users' schedules and weight formats: low enough for the cache to ask about them without loading the compiler."""
 
 from typing import Any
 
@@ -18,4 +18,4 @@ def registered_rules(target: Target) -> dict[str, Any]:
 
 def is_customized(target: Target) -> bool:
     """Whether users' code has a say in how models are compiled for this target."""
-    return target.device is not None or bool(registered_rules(target) or FORMATS)
+    return target.device is not None or bool(registered_rules(target))

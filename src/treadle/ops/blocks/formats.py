@@ -14,6 +14,7 @@ from treadle.arith.value_ranges import value_range
 from treadle.errors import ScriptError
 from treadle.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Load, Var, as_expr, as_index, reinterpret
 from treadle.ir.visit import bottom_up, substitute
+from treadle.ops.operator import result_types
 from treadle.target.registered import FORMATS
 
 LEAST_GROUP = 16
@@ -118,6 +119,7 @@ def weight_format(name: str, values: int, size: int) -> Callable[[Formula], Form
         if not isinstance(name, str) or _built_in(name):
             raise ScriptError(f"a new weight format needs a string that is not a built-in one's name, not {name!r}")
         FORMATS[name] = _derive(name, values, size, formula)
+        result_types.cache_clear()  # the name may have had another formula
         return formula
 
     return register

@@ -81,14 +81,14 @@ def _write_model(name: str, path: Path) -> None:
 
         shutil.copyfile(hf_hub_download(*DOWNLOADS[network]), path)
     elif name in QUANTIZED:
-        _quantize(fetch(QUANTIZED[name], path.parent), feeds_for(name), path, name.endswith("int7"))
+        quantize_statically(fetch(QUANTIZED[name], path.parent), feeds_for(name), path, name.endswith("int7"))
     else:
         import networks
 
         networks.export(network, feeds_for(name), path)
 
 
-def _quantize(source: Path, feeds: dict[str, np.ndarray], path: Path, reduce_range: bool) -> None:
+def quantize_statically(source: Path, feeds: dict[str, np.ndarray], path: Path, reduce_range: bool) -> None:
     """In the QDQ format, with a scale for each channel, and the pair of types that ONNX Runtime is fastest with."""
     from onnxruntime.quantization import QuantType, quantize_static
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from treadle.analysis.verifier import verify
     from treadle.driver import Model, build, compile, load
     from treadle.driver.checking import Schedule
+    from treadle.driver.quantizing import quantize
     from treadle.explore.dataflow import dataflow_graph
     from treadle.explore.schedule_tree import schedule_tree
     from treadle.frontend.appending import append
@@ -58,6 +59,7 @@ _HOMES = {
     "load": "driver",
     "lower": "lowering.pipeline",
     "parse": "script.parser",
+    "quantize": "driver.quantizing",
     "raise_to_graph": "raising",
     "record_passes": "passes.recording",
     "register_onnx_op": "frontend.onnx.custom",
@@ -71,8 +73,8 @@ __all__ = [
     "BlockBuilder", "InputError", "Model", "ModelError", "Module", "PerformanceWarning", "PrimFunc", "Schedule",
     "ScheduleError", "ScriptError", "Target", "TargetError", "TensorIntrin", "Trace", "TreadleError",
     "UnsupportedError", "append", "build", "compile", "dataflow_graph", "from_onnx", "from_torch", "get_pipeline",
-    "interpret", "load", "lower", "parse", "raise_to_graph", "record_passes", "register_onnx_op", "schedule_tree",
-    "structural_equal", "verify",
+    "interpret", "load", "lower", "parse", "quantize", "raise_to_graph", "record_passes", "register_onnx_op",
+    "schedule_tree", "structural_equal", "verify",
 ]  # fmt: skip
 
 

@@ -1,13 +1,15 @@
 """Computing in native code the constants that would take NumPy long: weights that are quantised or repacked."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from treadle import dtype as dt
 from treadle.driver.compiled_function import CompiledFunction, compile_function
 from treadle.driver.scheduling import Scheduler
-from treadle.ir.expr import Const, SizeVar
+from treadle.ir.expr import Const, SizeVar, as_indices
 from treadle.ir.graph import Constant, TensorType
 from treadle.ops.blocks.formats import WeightFormat, format_named
 from treadle.ops.operator import OPERATORS
@@ -25,10 +27,17 @@ def elements_of(constant: Constant, threads: int) -> np.ndarray:
         return constant.numpy()
     call, (source,) = constant.call, constant.call.args
     assert isinstance(source, Constant)
-    matrix = elements_of(source, threads)
-    result = new_array(constant.name, constant.type.static_shape or (), constant.dtype)
-    rows, attrs = (matrix.shape[1], source.dtype), tuple(call.attrs.items())
-    _function(call.op.name, *rows, attrs, format_named(call.attrs["format"]), threads)(matrix, result)
+    return by_rows(call.op.name, elements_of(source, threads), call.attrs, threads)
+
+
+def by_rows(name: str, matrix: np.ndarray, attrs: Mapping[str, Any], threads: int) -> np.ndarray:
+    """The result of an operator that takes one matrix and a weight format."""
+    dtype = dt.canonical(matrix.dtype)
+    (made,) = OPERATORS[name].infer([TensorType(as_indices(matrix.shape), dtype)], attrs)
+    result = new_array(name, made.static_shape or (), made.dtype)
+    _function(name, matrix.shape[1], dtype, tuple(attrs.items()), format_named(attrs["format"]), threads)(
+        matrix, result
+    )
     return result
 
 

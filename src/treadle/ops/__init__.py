@@ -16,8 +16,9 @@ from treadle.ops.activations import (
     silu,
     softplus,
 )
-from treadle.ops.blocks.conversions import dequantize_blocks, quantize_blocks, round_blocks
+from treadle.ops.blocks.conversions import dequantize_blocks, round_blocks
 from treadle.ops.blocks.formats import weight_format
+from treadle.ops.blocks.quantizer import quantize_blocks
 from treadle.ops.convolution import conv1d, conv2d, conv3d
 from treadle.ops.creation import arange, full, ones, shape_to_tensor, zeros
 from treadle.ops.einsum import einsum

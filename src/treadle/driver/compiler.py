@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, cast
 from treadle.driver import cache
 from treadle.driver.cache.keys import ModelEntry, entry_for, model_entry
 from treadle.driver.extensions import Extensions
-from treadle.driver.garbage import collecting_seldom
 from treadle.driver.manifest import Manifest
 from treadle.driver.model import Model, best_of
 from treadle.driver.progress import Progress, no_progress
@@ -25,6 +24,7 @@ from treadle.errors import InputError, ModelError, ScriptError, TargetError, wit
 from treadle.frontend.onnx.custom import DEFINITIONS
 from treadle.lowering.watching import lowering_watched_by
 from treadle.passes.recording import is_recording
+from treadle.platform.garbage import collecting_seldom
 from treadle.platform.linux import default_float_mode, release_free_memory
 from treadle.runtime.artifact import Artifact, holds_artifacts
 from treadle.runtime.cores import choose_threads

@@ -15,7 +15,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from treadle.driver.garbage import collecting_seldom
+from treadle.platform.garbage import collecting_seldom
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from treadle.driver.processes import main; main(*sys.argv[1:3])"
 

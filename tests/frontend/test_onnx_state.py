@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
-from support.onnx_models import assert_same, expected, written
+from support.onnx_models import assert_agrees, assert_same, expected, written
 
 import treadle as td
 
@@ -39,7 +39,7 @@ def grouped(given="int32 total", nodes=""):
 def generate(model, compiled, batch, lengths, inputs, own_inputs=lambda start: {}):
     """Runs on buffers of NaN, beside ONNX Runtime on pasts that grow. What no token has reached must not be touched."""
     assert compiled.state == STATE
-    buffers = {name: np.full((batch, 2, 40, 16), np.nan, "float32") for name in STATE.values()}
+    buffers = {name: np.full((batch, 2, 140, 16), np.nan, "float32") for name in STATE.values()}
     pasts, start = {name: x[:, :, :0] for name, x in buffers.items()}, 0
     for length in lengths:
         feeds, end = inputs(length, start + length), start + length
@@ -59,12 +59,13 @@ def masked_inputs(length, end):
     return {"x": normal(1, length, 128), "lasts": np.array([end - 1], "int32"), "mask": np.ones((1, end), "int64")}
 
 
-def test_group_query_attention_writes_only_its_new_rows():
+@pytest.mark.parametrize("lengths", [(7, 20, 1, 1), pytest.param((1, 1, 61, 1, 1, 64, 1), marks=pytest.mark.slow)])
+def test_group_query_attention_writes_only_its_new_rows(lengths):
     model = grouped()
     compiled = td.compile(td.from_onnx(model, state=STATE))
-    generate(model, compiled, 1, (7, 20, 1, 1), grouped_inputs)
-    with pytest.raises(td.InputError, match="capacity of 40 cannot hold 41"):
-        compiled.run(grouped_inputs(1, 41) | dict.fromkeys(STATE.values(), normal(1, 2, 40, 16)))
+    generate(model, compiled, 1, lengths, grouped_inputs)
+    with pytest.raises(td.InputError, match="capacity of 140 cannot hold 141"):
+        compiled.run(grouped_inputs(1, 141) | dict.fromkeys(STATE.values(), normal(1, 2, 140, 16)))
 
 
 @pytest.mark.slow
@@ -79,9 +80,20 @@ def test_stale_rows_do_not_reach_the_shorter_sequence_of_a_batch():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "heads"), [("float16", 4), ("float32", 2)])
+def test_one_token_in_half_precision_or_with_no_shared_heads(dtype, heads):
+    text = GROUPED.format(pasts=PASTS, **BY_MASK).replace("128", str(16 * heads + 64))
+    text = text.replace("<num_heads = 4", f"<local_window_size = 9, num_heads = {heads}")
+    model = written(text.replace("float[", "float16[") if dtype == "float16" else text)
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    x, *pasts = (each.astype(dtype) for each in (normal(2, 1, 16 * heads + 64), *normal(2, 2, 2, 70, 16)))
+    assert_agrees(model, [x, *pasts, np.array([70, 3], "int32"), np.ones((2, 71), "int64")])
+
+
+@pytest.mark.slow
 def test_fixed_sizes_that_leave_room_are_state_unasked():
     model = grouped(**BY_MASK)
-    compiled = td.compile(model, shapes={"past_key": (1, 2, 40, 16), "mask": (1, 7)})
+    compiled = td.compile(model, shapes={"past_key": (1, 2, 140, 16), "mask": (1, 7)})
     generate(model, compiled, 1, [7], masked_inputs)
 
 
@@ -91,9 +103,9 @@ def test_a_past_that_is_joined_to_new_rows_becomes_a_buffer(joiner):
     compiled = td.compile(td.from_onnx(model, state=STATE))
     assert [each.name for each in compiled.inputs] == ["x", "past_key", "past_value", "past"]
     generate(model, compiled, 2, (7, 20, 1), lambda n, _: {"x": normal(2, 2, n, 16)}, lambda n: {"past": np.array(n)})
-    for bad, message in ((39, "capacity of 40 cannot hold 41"), (-1, "past is -1")):
+    for bad, message in ((139, "capacity of 140 cannot hold 141"), (-1, "past is -1")):
         with pytest.raises(td.InputError, match=message):
-            compiled(normal(2, 2, 2, 16), *[normal(2, 2, 40, 16)] * 2, np.array(bad))
+            compiled(normal(2, 2, 2, 16), *[normal(2, 2, 140, 16)] * 2, np.array(bad))
 
 
 @pytest.mark.parametrize(

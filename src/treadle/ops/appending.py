@@ -28,16 +28,15 @@ def append_rows(
 ) -> Tensor:
     """`scatter_rows`, and then zeros up to `end` after each sample's rows, so that none is stale below that."""
     require_dtype("the starts of append_rows", dt.INTEGERS, starts)
-    axis, code = position(axis, data.ndim), Loops(name)
+    axis = position(axis, data.ndim)
     fits = data.ndim == rows.ndim and same_shape(without_item(data.shape, axis), without_item(rows.shape, axis))
     if not (axis and fits and same_shape(starts.shape, data.shape[:1])):
         raise ScriptError(f"cannot write {list(rows.shape)} along axis {axis} of {list(data.shape)}")
-    result, count = code.result(data.shape, data.dtype, data.__getitem__), rows.shape[axis]
-    with code.grid(data.shape[:axis]) as outer:
-        start = code.let("start", as_index(starts[outer[0]]))
-        with code.grid(rows.shape[axis:], "j") as (row, *inner):
-            code.store(result[(*outer, start + row, *inner)], rows[(*outer, row, *inner)])
-        stale = maximum(as_index(end) - start - count, 0)
-        with code.grid((stale, *rows.shape[axis + 1 :]), "k") as (row, *inner):
-            code.store(result[(*outer, start + count + row, *inner)], te.const(0, data.dtype))
+    code, count = Loops(name, without_item(data.shape, axis)), rows.shape[axis]
+    result = code.result(data.shape, data.dtype, data.__getitem__)
+    outer, inner, start = code.row[:axis], code.row[axis:], as_index(starts[code.row[0]])
+    with code.range("row", count) as row:
+        code.store(result[(*outer, start + row, *inner)], rows[(*outer, row, *inner)])
+    with code.range("stale", maximum(as_index(end) - start - count, 0)) as row:
+        code.store(result[(*outer, start + count + row, *inner)], te.const(0, data.dtype))
     return code.finish()[0]

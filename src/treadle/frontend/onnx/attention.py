@@ -5,6 +5,7 @@ from treadle.arith.analyzer import prove
 from treadle.errors import ModelError
 from treadle.frontend.builder.attention import HeadGroups, attention_mask
 from treadle.frontend.builder.folding import scalar
+from treadle.frontend.builder.movement import transposed
 from treadle.frontend.onnx.files import dtype_of
 from treadle.frontend.onnx.node import Node, converts
 from treadle.ir.expr import ONE, ZERO, Expr, as_index
@@ -87,11 +88,18 @@ def _visible_keys(node: Node, shape: tuple[Expr, ...]) -> tuple[list[Value], Ban
     return conditions, None
 
 
-def attention_scores(node: Node, query: Value, key: Value, scale: float | None) -> tuple[Value, Value]:
-    """Before and after any softcap, in the type that sums them. The scale is by default that of the features."""
+def attention_scores(
+    node: Node, query: Value, key: Value, scale: float | None, by_key: bool = False
+) -> tuple[Value, Value]:
+    """Before and after any softcap, in the type that sums them. The scale is by default that of the features.
+
+    `by_key` makes the keys the matmul's A, which is read where it lies. For a few queries, packing would cost more.
+    """
     emit, graph, wide = node.emit, node.graph, dt.accumulator(query.dtype)
     factor = emit("rsqrt", graph.cast(graph.scalar(key.shape[3]), wide)) if scale is None else scalar(scale, wide)
-    scores = emit("multiply", emit("matmul", query, emit("permute_dims", key, (0, 1, 3, 2)), out_dtype=wide), factor)
+    a, b = (key, query) if by_key else (query, key)
+    sums = emit("matmul", a, transposed(graph, b), out_dtype=wide)
+    scores = emit("multiply", transposed(graph, sums) if by_key else sums, factor)
     if not node.attribute("softcap") > 0:
         return scores, scores
     cap = scalar(node.attribute("softcap"), wide)

@@ -1,16 +1,20 @@
 """Converters of the operators that ONNX Runtime adds for language models, written from its schemas."""
 
+from collections.abc import Sequence
+
 from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.builder.attention import HeadGroups, attention_mask
+from treadle.frontend.builder.branching import Arm, choose
 from treadle.frontend.builder.folding import scalar
 from treadle.frontend.builder.movement import split
 from treadle.frontend.onnx.attention import attention_scores, by_head, by_position
+from treadle.frontend.onnx.microsoft.domain import DOMAIN
 from treadle.frontend.onnx.node import Node, converts_extension
 from treadle.frontend.onnx.reductions import normalized_rows
-from treadle.frontend.onnx.runtime_operators import DOMAIN
 from treadle.ir.expr import ONE, ZERO, Expr, as_index, minimum
 from treadle.ir.graph import Value
+from treadle.ops.axes import with_item
 
 
 @converts_extension("", "SimplifiedLayerNormalization", "X scale", axis=-1, epsilon=1e-5, stash_type=1)
@@ -118,6 +122,24 @@ def _visible_keys(node: Node, positions: Value, lasts: Value, keys: Expr) -> Val
     return visible if window < 0 else emit("logical_and", visible, recent)
 
 
+def _attend(node: Node, query: Value, presents: Sequence[Value], visible: Value, length: Expr) -> Value:
+    """For so many new tokens. No value needs hiding: all that are read are of the sequence's own tokens, or zeros."""
+    graph, (batch, heads, given, features), total = node.graph, query.shape, visible.shape[3]
+    query, visible = (graph.respell(x, with_item(x.shape, 2, length)) for x in (query, visible))
+    key, value = (graph.cut(present, 2, 0, total) for present in presents)
+    shared, wide = HeadGroups(graph, key.shape[1], heads, length), dt.accumulator(query.dtype)
+    _, scores = attention_scores(node, shared.as_rows(query), key, node.attribute("scale") or None, length is ONE)
+    mask = attention_mask(graph, (batch, heads, length, total), wide, [visible], group=shared.size)
+    weights = node.emit("nn.softmax", mask.on_scores(scores, shared.as_rows))
+    if length is ONE:
+        result = shared.as_heads(node.emit("sum", node.emit("split_matmul", weights, presents[1]), axis=2))
+    else:
+        result = shared.as_heads(node.emit("matmul", weights, value, out_dtype=wide))
+    if node.attribute("local_window_size") > 0:  # padding may lie further than that from the last token
+        result = mask.zero_hidden_rows(result)
+    return graph.respell(by_position(node, graph.cast(result, query.dtype)), (batch, given, heads * features))
+
+
 @converts_extension(
     DOMAIN,
     "GroupQueryAttention",
@@ -157,14 +179,15 @@ def _group_query_attention(node: Node) -> tuple[Value, ...]:
         caches = node.input(7), node.input(8)
         query, news[0] = (_rotated(node, x, positions, caches, interleaved) for x in (query, news[0]))
     presents = [_present(node, past, new, starts, total) for past, new in zip(pasts, news)]
-    key, value = (graph.cut(present, 2, 0, total) for present in presents)
-    shared, wide = HeadGroups(graph, groups, heads, length), dt.accumulator(dtype)
-    _, scores = attention_scores(node, shared.as_rows(query), key, node.attribute("scale") or None)
     visible = _visible_keys(node, positions, lasts, total)
-    mask = attention_mask(graph, (batch, heads, length, total), wide, [visible], group=shared.size)
-    weights = emit("nn.softmax", mask.on_scores(scores, shared.as_rows))
-    # No value needs hiding: all those below `total` are of the sequence's own tokens, or zeros.
-    result = shared.as_heads(emit("matmul", weights, value, out_dtype=wide))
-    if node.attribute("local_window_size") > 0:  # padding may lie further than that from the last token
-        result = mask.zero_hidden_rows(result)
-    return by_position(node, graph.cast(result, dtype)), *presents
+
+    def arm(count: Expr) -> Arm:
+        return (region := graph.region()), [_attend(node.within(region), query, presents, visible, count)]
+
+    def arms() -> list[Arm]:
+        return [arm(ONE), arm(length)]
+
+    # The schedule for a prompt has queries in its lanes, and one token would leave most of those idle.
+    if length.vars:
+        return *choose(graph, length == 1, arms(), arms), *presents
+    return _attend(node, query, presents, visible, length), *presents

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,7 +16,7 @@ from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.builder.containers import Container
 from treadle.frontend.builder.data import MOST_INTEGERS
-from treadle.frontend.builder.emitter import NotConstant
+from treadle.frontend.builder.emitter import Emitter, NotConstant
 from treadle.frontend.onnx.functions import DEFAULT_DOMAINS, OLDEST_OPSET, opset_refusal
 from treadle.ir.expr import ZERO, Const, Expr
 from treadle.ir.graph import Constant, Value
@@ -71,15 +73,27 @@ class Extension:
 
 
 _EXTENSIONS: dict[tuple[str, str], Extension] = {}
+_ATTRIBUTE_TYPES: dict[Any, int] = {
+    float: AttributeProto.FLOAT,
+    int: AttributeProto.INT,
+    str: AttributeProto.STRING,
+    list[float]: AttributeProto.FLOATS,
+    list[int]: AttributeProto.INTS,
+    list[str]: AttributeProto.STRINGS,
+}
+VARIADIC = "..."
+"""In place of the optional inputs' names: the last input may repeat."""
 
 
 def converts_extension(
-    domain: str, op_type: str, inputs: str, optional: str = "", **defaults: float
+    domain: str, op_type: str, inputs: str, optional: str = "", **attributes: Any
 ) -> Callable[[Converter], Converter]:
-    """Takes the names of the inputs that are always listed and of the rest, and each attribute's default."""
-    types = {name: AttributeProto.FLOAT if isinstance(x, float) else AttributeProto.INT for name, x in defaults.items()}
-    names = f"{inputs} {optional}".split()
-    schema = _Schema(types, defaults, frozenset(), range(len(inputs.split()), len(names) + 1), names)
+    """Takes the names of the inputs that are always listed and of the rest, and each attribute's default or type."""
+    defaults = {name: x for name, x in attributes.items() if x not in _ATTRIBUTE_TYPES}
+    types = {name: _ATTRIBUTE_TYPES[type(x) if name in defaults else x] for name, x in attributes.items()}
+    names = inputs.split() if optional == VARIADIC else f"{inputs} {optional}".split()
+    most = sys.maxsize if optional == VARIADIC else len(names)
+    schema = _Schema(types, defaults, frozenset(), range(len(inputs.split()), most + 1), names)
 
     def register(converter: Converter) -> Converter:
         _EXTENSIONS[domain, op_type] = Extension(schema, converter)
@@ -140,6 +154,12 @@ class Node:
             if self._attributes[name] not in (0, 1):
                 raise ModelError(f"the attribute {name!r} must be 0 or 1, not {self._attributes[name]!r:.40}")
         self._unread = set(self._attributes)
+
+    def within(self, region: Emitter) -> Node:
+        """The same node, whose operators go to a region."""
+        inner = copy(self)
+        inner.graph, inner.emit = region, region.emit
+        return inner
 
     def require_all_read(self) -> None:
         if self._unread:

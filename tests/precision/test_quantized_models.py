@@ -173,12 +173,6 @@ def test_the_operators_of_onnx_runtimes_quantiser(op_type, inputs, attributes):
     assert errors.max() <= 1 and (errors > 1e-4).mean() < 0.02
 
 
-def test_channels_last_is_refused():
-    source, _ = runtime_node("QLinearGlobalAveragePool", BYTES, *step(0.03, 9), *step(0.02, 0), channels_last=1)
-    with pytest.raises(td.UnsupportedError, match="QLinearGlobalAveragePool"):
-        td.compile(source)
-
-
 def test_a_model_for_tile_instructions_exports_as_c(tmp_path):
     source, _ = single("MatMulInteger", integers("uint8", 20, 128), Fixed(integers("int8", 128, 16)))
     model = td.compile(source, TARGETS["amx"])

@@ -13,6 +13,11 @@ from treadle.ir.expr import Expr
 from treadle.ir.graph import Value
 
 Activation = Callable[[Emitter, Value], Value]
+Matmul = Callable[[Emitter, Value, Value], Value]
+
+
+def plain_matmul(graph: Emitter, a: Value, b: Value) -> Value:
+    return graph.emit("matmul", a, b)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Cell:
     peepholes: Value | None = None
     couples_gates: bool = False
     limit: float | None = None
+    matmul: Matmul = plain_matmul
+    """How an LSTM multiplies its state by `recurrence`, which may be quantised."""
 
     def gates(self, graph: Emitter, x: Value, first: int, count: int = 1) -> Value:
         return graph.cut(x, -1, self.hidden * first, self.hidden * (first + count))
@@ -56,7 +63,7 @@ class Cell:
         return [emit("add", fresh, emit("multiply", update, h))]
 
     def lstm(self, graph: Emitter, x: Value, h: Value, c: Value) -> list[Value]:
-        emit, sums = graph.emit, graph.emit("add", graph.emit("matmul", h, self.recurrence), x)
+        emit, sums = graph.emit, graph.emit("add", self.matmul(graph, h, self.recurrence), x)
 
         def gate(number: int, cell: Value) -> Value:
             total = self.gates(graph, sums, number)

@@ -100,7 +100,7 @@ def attention_scores(
     a, b = (key, query) if by_key else (query, key)
     sums = emit("matmul", a, transposed(graph, b), out_dtype=wide)
     scores = emit("multiply", transposed(graph, sums) if by_key else sums, factor)
-    if not node.attribute("softcap") > 0:
+    if not node.attribute("softcap", 0) > 0:
         return scores, scores
     cap = scalar(node.attribute("softcap"), wide)
     return scores, emit("multiply", emit("tanh", emit("divide", scores, cap)), cap)

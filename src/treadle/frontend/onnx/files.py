@@ -16,7 +16,6 @@ from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.onnx.locations import is_within_reach
 from treadle.frontend.onnx.narrow_integers import NARROW_TYPES, NarrowIntegers
-from treadle.frontend.onnx.runtime_operators import runtime_function
 from treadle.frontend.onnx.snapshot import Snapshot
 from treadle.frontend.onnx.wire import Span, skim
 from treadle.ir.expr import as_indices
@@ -57,8 +56,14 @@ class ModelFile:
         self._functions = {(each.domain, each.name, each.overload): each for each in self.proto.functions}
 
     def function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
-        """The model's own function that a node calls, or the one that stands for an operator of ONNX Runtime's."""
-        return self._functions.get((node.domain, node.op_type, node.overload)) or runtime_function(node)
+        """The model's own function that a node calls, if any."""
+        return self._functions.get((node.domain, node.op_type, node.overload))
+
+    @property
+    def inputs(self) -> list[onnx.ValueInfoProto]:
+        """Without the weights, which old models list too."""
+        weights = {tensor.name for tensor in self.proto.graph.initializer}
+        return [info for info in self.proto.graph.input if info.name not in weights]
 
     @property
     def digest(self) -> str:
@@ -115,7 +120,7 @@ class ModelFile:
                 raise ModelError(f"{what} of shape {list(shape)} needs {size} bytes, but has {span.stop - span.start}")
             fetch = partial(file.fetch, span.start, dt.to_numpy(stored), layout)
         else:
-            array = _decode(tensor, what)  # now, since a caller may go on to edit its own proto
+            array = decode_tensor(tensor, what)  # now, since a caller may go on to edit its own proto
             fetch = (pack_bits(array.astype(dtype).reshape(-1), bits) if bits else array).view
         constant = Constant(name, TensorType(as_indices(layout), stored), fetch)
         return NarrowIntegers(constant, shape, bits, dtype) if bits else constant
@@ -158,10 +163,10 @@ def _external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
     return (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
 
 
-def _decode(tensor: TensorProto, what: str) -> np.ndarray:
+def decode_tensor(tensor: TensorProto, what: str) -> np.ndarray:
     try:
         array = numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (KeyError, ValueError, TypeError, RuntimeError) as error:
         raise ModelError(f"the data of {what} do not fit its shape {list(tensor.dims)}: {error}") from None
     array.flags.writeable = False
     return array

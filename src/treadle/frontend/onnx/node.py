@@ -86,7 +86,7 @@ VARIADIC = "..."
 
 
 def converts_extension(
-    domain: str, op_type: str, inputs: str, optional: str = "", **attributes: Any
+    domain: str, op_type: str, inputs: str, optional: str = "", /, **attributes: Any
 ) -> Callable[[Converter], Converter]:
     """Takes the names of the inputs that are always listed and of the rest, and each attribute's default or type."""
     defaults = {name: x for name, x in attributes.items() if x not in _ATTRIBUTE_TYPES}

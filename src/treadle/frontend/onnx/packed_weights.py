@@ -9,10 +9,10 @@ import numpy as np
 from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.builder.folding import scalar
+from treadle.frontend.onnx.microsoft.domain import DOMAIN
 from treadle.frontend.onnx.narrow_integers import NarrowIntegers
 from treadle.frontend.onnx.node import Node, converts_extension
 from treadle.frontend.onnx.quantization import spread_over_blocks
-from treadle.frontend.onnx.runtime_operators import DOMAIN
 from treadle.ir.expr import ONE, ZERO, as_index, as_indices, static
 from treadle.ir.graph import Constant, TensorType, Value
 from treadle.ops.axes import position, with_item

@@ -20,7 +20,7 @@ DEEPEST_NESTING, MOST_NODES = 32, 1_000_000
 
 def load_converters() -> None:
     """Each module of converters registers its own when it is imported."""
-    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         import_module(module.name)
 
 

@@ -155,3 +155,17 @@ def test_a_left_inverse_gives_the_variables_back(seed):
             for var in world.ranges:
                 assert np.array_equal(evaluate(inverse[var], points), world.points[var]), (indices, inverse)
     assert found > 5
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_proof_is_lost_to_a_counterexample(seed, monkeypatch):
+    rng, refutes, refuted = random.Random(seed), Analyzer.refutes, 0
+    monkeypatch.setattr(Analyzer, "refutes", lambda *_: False)
+    for _ in range(30):
+        world = World(rng)
+        for _ in range(6):
+            form = world.analyzer.linear(world.index(rng.randint(1, 3)))
+            if refutes(world.analyzer, form):
+                assert not world.analyzer.nonnegative(form), (form, world.ranges)
+                refuted += 1
+    assert refuted > 3

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from treadle import dtype as dt
+from treadle.arith.counterexamples import Sample
 from treadle.arith.division import divide, recombine
 from treadle.arith.linear import Linear, constant, factors, order, term
 from treadle.arith.proofs import MOST_STEPS, search_for_proof
@@ -73,6 +74,7 @@ class Analyzer:
         self._linears: dict[Expr, Linear] = {}
         self._atom_bounds: dict[Expr, Interval] = {}
         self._proved: dict[tuple[Linear, int], bool] = {}
+        self._sample: Sample | None = None
         self._simplified: dict[Expr, Expr] = {}
         self._assumed: dict[Expr, Analyzer] = {}
         self._narrowed: dict[tuple, Analyzer] = {}
@@ -143,7 +145,7 @@ class Analyzer:
             self._learn_bound(fact)
         else:
             self._learn_relation(fact)
-        self._linears, self._atom_bounds, self._proved = {}, {}, {}
+        self._linears, self._atom_bounds, self._proved, self._sample = {}, {}, {}, None
 
     def _learn_bound(self, fact: Linear) -> None:
         """A fact about one atom narrows its interval, and may tell of its operands."""
@@ -309,6 +311,12 @@ class Analyzer:
             self._proved[x, steps] = False  # the search normalises atoms of the facts, which may ask this again
             proved = self._proved[x, steps] = search_for_proof(self, x, self._facts, steps)
         return proved
+
+    def refutes(self, x: Linear) -> bool:
+        """Whether values are found for which `x < 0`, though all that is known holds."""
+        if self._sample is None:
+            self._sample = Sample(self._intervals, self.symbolic_ranges, self._facts)
+        return self._sample.refutes(x)
 
     def prove(self, condition: Expr) -> bool:
         """Whether `condition` can be shown always to hold."""

@@ -18,17 +18,19 @@ if TYPE_CHECKING:
 
 _DEEPEST = 7
 MOST_STEPS = 150
+_STEPS_BEFORE_DOUBT = 8
+"""Nearly every proof is found in so many."""
 
 
 def search_for_proof(analyzer: Analyzer, goal: Linear, facts: tuple[Linear, ...], steps: int = MOST_STEPS) -> bool:
     """Whether a short proof is found that `goal >= 0`, given that each of the facts is."""
-    return _Search(analyzer, steps).prove(goal, _DEEPEST, facts)
+    return _Search(analyzer, goal, steps).prove(goal, _DEEPEST, facts)
 
 
 class _Search:
-    def __init__(self, analyzer: Analyzer, steps: int) -> None:
+    def __init__(self, analyzer: Analyzer, goal: Linear, steps: int) -> None:
         self._analyzer, self._linear, self._ranges = analyzer, analyzer.linear, analyzer.symbolic_ranges
-        self._steps = steps
+        self._goal, self._steps, self._doubting_at = goal, steps, steps - _STEPS_BEFORE_DOUBT
 
     def prove(self, x: Linear, depth: int, facts: tuple[Linear, ...]) -> bool:
         x = x.reduced()
@@ -36,6 +38,8 @@ class _Search:
         if low >= 0:
             return True
         self._steps -= 1
+        if self._steps == self._doubting_at > 0 and self._analyzer.refutes(self._goal):
+            self._steps = -1
         if high < 0 or depth == 0 or self._steps < 0:
             return False
         if any(x.terms == fact.terms and x.constant >= fact.constant for fact in facts):

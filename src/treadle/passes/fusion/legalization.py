@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from treadle import te
+from treadle.analysis.typical import is_guess, typical
+from treadle.ir.equality import structural_digest
 from treadle.ir.expr import ONE, Const, Expr, Var
 from treadle.ir.graph import Binding, Constant, Graph, KernelCall, OpCall, OpKind, RegionCall, Value, WhileCall
 from treadle.ir.module import Module
@@ -38,13 +41,18 @@ def fuse_and_legalize(mod: Module, grouping: Grouping = fuse) -> Module:
 
 
 class _Kernels:
-    """The functions made so far. Each call has a name of its own, and groups that are alike share the function."""
+    """The functions made so far. Each call has a name of its own, and groups that are alike share the function.
+
+    They are alike even if their sizes have other names, as when each layer's cache has a length of its own.
+    """
 
     def __init__(self, mod: Module, grouping: Grouping) -> None:
         self.functions: dict[str, PrimFunc] = {}
         self._mod, self._names, self._grouping = mod, NameSupply(mod), grouping
         self._called: set[str] = set()
         self._by_key: dict[Hashable, PrimFunc] = {}
+        self._by_structure: dict[Hashable, PrimFunc] = {}
+        self._shared = cache(self._first_alike)
 
     def legalize(self, graph: Graph) -> Graph:
         bindings = []
@@ -120,8 +128,15 @@ class _Kernels:
         telling = [name for name in ops if len(ops) <= MAX_NAMED_OPERATORS or name not in _REARRANGEMENTS] or ops
         words = [name.rpartition(".")[2] for name in telling[:MAX_NAMED_OPERATORS]]
         name = self._names.fresh(words[0] if len(words) == 1 else "_".join(("fused", *words)))
-        self.functions[name] = func
+        self.functions[name] = self._shared(func)
         return KernelCall(name, args, tuple(param for param in func.params if isinstance(param, Var)))
+
+    def _first_alike(self, func: PrimFunc) -> PrimFunc:
+        """A call binds a kernel's sizes by their positions. Only what the user has said of them goes by their names."""
+        if not (sizes := func.sizes):
+            return func
+        stated = tuple(None if is_guess(size) else typical(size) for size in sizes)
+        return self._by_structure.setdefault((structural_digest(func), func.attrs["fused_ops"], stated), func)
 
 
 @dataclass(frozen=True)

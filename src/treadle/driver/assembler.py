@@ -13,6 +13,7 @@ from treadle.driver.backends import backend_for
 from treadle.driver.manifest import ConstantRecord, KernelRecord, Manifest
 from treadle.driver.progress import Progress, no_progress
 from treadle.driver.scheduling import Scheduler
+from treadle.driver.state import state_record
 from treadle.driver.unit import Job, Packing, Unit
 from treadle.driver.unit_pool import compile_units
 from treadle.driver.weights import WeightStore
@@ -75,6 +76,7 @@ class Assembler:
         writer = ArtifactWriter(file)
         store = WeightStore(writer, len(self._reused.weights), self._reused.constants, self._scheduler.threads)
         kernels, units = self._store_weights(store)
+        state = state_record(self._mod, store.plain_place)
 
         numbers: dict[Constant, int] = {}
         script = print_script(self._mod, lambda constant: str(numbers.setdefault(constant, len(numbers))), wrap=False)
@@ -97,6 +99,8 @@ class Assembler:
             pool=stored_pool(),
             typical_sizes=dict(self._scheduler.typical_sizes),
         )
+        if state:
+            manifest["state"] = state
         artifact = writer.finish(manifest, [host_code, *(unit.code.object_file() for unit in units)])
         return Artifact(artifact.manifest, artifact.objects, [*self._reused.weights, *artifact.weights])
 

@@ -55,6 +55,15 @@ class ConstantRecord(TypedDict):
     """If the place holds a packed copy, the script of the function of (copy, constant) that recovers it."""
 
 
+class StateRecord(TypedDict):
+    """What the module's attributes say, as `ir.state` has them."""
+
+    updated: dict[str, str]
+    buffers: dict[str, Sequence[int] | None]
+    """The place of each one's first value, unless that is zeros."""
+    results: int
+
+
 class Manifest(TypedDict):
     target: str
     precision: NotRequired[str]
@@ -69,6 +78,7 @@ class Manifest(TypedDict):
     pool: dict[str, str]
     """The compiled thread pool, which spares a process that only loads models from starting LLVM."""
     typical_sizes: NotRequired[dict[str, int]]
+    state: NotRequired[StateRecord]
 
 
 def precision_of(manifest: Mapping[str, Any]) -> str:

@@ -10,14 +10,15 @@ import numpy as np
 
 from treadle.driver.backends import backend_for
 from treadle.driver.extensions import NO_EXTENSIONS, Extensions
-from treadle.driver.manifest import launch_labels, precision_of, require_describable
+from treadle.driver.manifest import StateRecord, launch_labels, precision_of, require_describable
+from treadle.driver.session import Session
 from treadle.errors import InputError, ModelError, TargetError
 from treadle.platform import linux
 from treadle.runtime.artifact import Artifact, holds_artifacts, map_artifacts, write_artifacts
 from treadle.runtime.files import as_path, require_writable, writing
 from treadle.runtime.pool import adopt_pool
 from treadle.runtime.program import ALLOCATE, Call
-from treadle.runtime.signature import Signature
+from treadle.runtime.signature import Signature, as_array, is_same_array, require_distinct_elements
 from treadle.target import Target
 
 if TYPE_CHECKING:
@@ -37,8 +38,8 @@ class Model:
     """Native code and its weights. It never changes, and any number of threads may call it at once.
 
     Each of `inputs` and `outputs` has a `name`, a `dtype` and a `shape`, in which a symbolic size is its name.
-    `state` has, for each output that only changes part of an input, that input. Given its array in `out`, a call
-    changes it in place.
+    `state` has, for each output that only changes part of an input or is declared to be its next value, that input.
+    Given its array in `out`, a call changes it in place.
     """
 
     def __init__(
@@ -59,6 +60,9 @@ class Model:
         self.inputs, self.outputs = signature.inputs, signature.outputs
         names = [parameter.name for parameter in signature.parameters]
         self.state = {names[output]: names[source] for source, output in signature.updates}
+        declared = artifact.manifest.get("state", {}).get("updated", {})
+        self._rewritten = {output: source for output, source in declared.items() if self.state.get(output) != source}
+        self.state |= declared
         self._input_names = [parameter.name for parameter in self.inputs]
         self._input_set = set(self._input_names)
         self._output_names = [parameter.name for parameter in self.outputs]
@@ -103,14 +107,26 @@ class Model:
         """The outputs by name, in order. Those named in `out` are written to the arrays there, and the rest are new."""
         if out is None and type(feeds) is dict and feeds.keys() == self._input_set:
             return dict(zip(self._output_names, self._program.call([feeds[name] for name in self._input_names])))
-        call = self._prepare(feeds, out)
+        later = self._written_afterwards(feeds, out) if out and self._rewritten else {}
+        call = self._prepare(feeds, {name: out[name] for name in out if name not in later} if out and later else out)
         self._program.run(call)
-        return dict(zip(self._output_names, call.given[len(self.inputs) :]))
+        outputs = dict(zip(self._output_names, call.given[len(self.inputs) :]))
+        for name, array in later.items():
+            array[...] = outputs[name]
+        return outputs | later
+
+    def start(self) -> Session:
+        """A session, whose calls follow each other as those of a torch module do, from its buffers' first values."""
+        if "state" not in self._artifact.manifest:
+            return Session(self, StateRecord(updated={}, buffers={}, results=len(self.outputs)))
+        return Session(self, self._artifact.manifest["state"])
 
     def __call__(self, *inputs: Any) -> Any:
         """Takes the inputs in order, and returns the one output or a tuple."""
         if len(inputs) != len(self.inputs):
-            raise InputError(f"the model takes {len(self.inputs)} inputs, {self._input_names}, not {len(inputs)}")
+            has_buffers = self._artifact.manifest.get("state", {}).get("buffers")
+            given = f"{len(inputs)}; model.start() keeps its buffers for you" if has_buffers else len(inputs)
+            raise InputError(f"the model takes {len(self.inputs)} inputs, {self._input_names}, not {given}")
         outputs = self._program.call(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -167,6 +183,19 @@ class Model:
         from treadle.driver.export.c import export_c
 
         return export_c(self._contents, directory, name, vectors, openmp, self._sources)
+
+    def _written_afterwards(self, feeds: Mapping[str, Any], out: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The arrays given for both sides of state that the kernels compute anew, and so cannot write in place."""
+        _require_names("feeds", feeds, "input", self._input_names)
+        _require_names("out", out, "output", self._output_names)
+        arrays = {}
+        for output in (each for each in self.outputs if each.name in self._rewritten and each.name in out):
+            if (source := self._rewritten[output.name]) in feeds:
+                array = as_array(output, out[output.name])
+                if is_same_array(array, as_array(self.inputs[self._input_names.index(source)], feeds[source])):
+                    require_distinct_elements(output.name, array)
+                    arrays[output.name] = array
+        return arrays
 
     def _prepare(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None) -> Call:
         _require_names("feeds", feeds, "input", self._input_names)

@@ -19,6 +19,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.equality import structural_equal
 from treadle.ir.graph import Graph, Value
 from treadle.ir.module import Module
+from treadle.ir.state import STATE
 from treadle.ir.stmt import PrimFunc
 from treadle.platform.linux import default_float_mode
 from treadle.runtime.artifact import Artifact
@@ -77,6 +78,7 @@ def replace_outputs(contents: Contents, outputs: Sequence[Value], threads: int) 
     """The same code and weights, returning `outputs`: distinct results of calls in main, which no loop overwrites."""
     names = tuple(f"output{position}" for position in range(len(outputs)))
     mod = contents.mod.with_func("main", replace(contents.mod["main"], outputs=tuple(outputs), output_names=names))
+    mod = mod.without_attr(STATE)
     assembler = Assembler(mod, _scheduler(contents, threads), reused=_all_but(contents, None))
     return cache.store(None, lambda file: assembler.write(file, {}))
 

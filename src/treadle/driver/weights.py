@@ -45,6 +45,10 @@ class WeightStore:
             self._store_plain(constant)
         return self._records[constant]
 
+    def plain_place(self, constant: Constant) -> Sequence[int]:
+        self._store_plain(constant)
+        return self._records[constant]["place"]
+
     def _store_plain(self, constant: Constant) -> None:
         if constant not in self._records or "unpack" in self._records[constant]:
             from treadle.driver.precomputing import elements_of

@@ -11,6 +11,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 
 from treadle.errors import InputError
+from treadle.frontend.torch.patches import mark_changed
 from treadle.frontend.torch.support import decompositions
 from treadle.frontend.torch.whole_operators import keep_whole
 from treadle.torch_backend.gradients import for_inference
@@ -33,6 +34,7 @@ def compile_graph(
         raise InputError(f"there is no option {unknown[0]!r}; the options are freeze, {', '.join(_COMPILE_OPTIONS)}")
     keep_whole(module)
     # AOTAutograd rewrites the graph in functional operators, and itself writes the changes back to the inputs.
+    # It skips an input that it is given as its own new value.
     lower = aot_autograd(
         fw_compiler=partial(_compile_functional, options=chosen, freeze=freeze),
         decompositions=decompositions(core_aten_decompositions()),
@@ -43,6 +45,14 @@ def compile_graph(
 def _compile_functional(module: fx.GraphModule, _: Any, options: Mapping[str, Any], freeze: bool) -> Callable[..., Any]:
     facts: Any = TracingContext.get().fw_metadata
     weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices) if freeze else ()
-    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for position, node in enumerate(placeholders):
         node.meta[IS_FROZEN] = position in weights
-    return make_boxed_func(split(module, lambda part: Segment(part, options)))
+    results: Any = module.graph.output_node().args[0]
+    changes = {  # the changed inputs' new values are the first results, unless tokens of effects come before them
+        placeholders[position]: result
+        for position, result in zip(facts.mutated_inp_runtime_indices, results)
+        if not (facts.tokens or facts.input_info[position].mutates_metadata)
+    }
+    mark_changed(module.graph, list(changes))
+    return make_boxed_func(split(module, changes, partial(Segment, options=options)))

@@ -1,6 +1,6 @@
 """Calling a model on torch's tensors where they lie, at a cost that stays small with hundreds of weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ from treadle.errors import InputError
 from treadle.frontend.torch.tensors import dtype_of, to_tensor
 from treadle.ops.axes import inverse
 from treadle.runtime.dlpack import device_array
+from treadle.runtime.program import ALLOCATE
 
 Order: TypeAlias = list[int] | None
 """A tensor's axes as they lie in memory, which is how the model takes or gives them. None if that is row-major."""
@@ -25,15 +26,22 @@ class _TorchInputError(InputError, RuntimeError):
 
 
 class Caller:
-    """`sources` has each input's position among the arguments, and `results` whether each output is a tensor."""
+    """`sources` has each input's position among the arguments, and `results` whether each output is a tensor.
+
+    `updates` has, by the position of an output, that of the input which it may be written over.
+    """
 
     def __init__(
-        self, model: Model, sources: Sequence[tuple[int, Order]], results: Sequence[tuple[bool, Order]]
+        self,
+        model: Model,
+        sources: Sequence[tuple[int, Order]],
+        results: Sequence[tuple[bool, Order]],
+        updates: Mapping[int, int],
     ) -> None:
-        self._model, self._sources, self._results = model, sources, results
+        self._model, self._sources, self._results, self._updates = model, sources, results, updates
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        copies, arrays = [], []
+        copies, arrays = {}, list[np.ndarray]()
         for (position, order), parameter in zip(self._sources, self._model.inputs):
             x = args[position]
             if not isinstance(x, torch.Tensor):
@@ -41,13 +49,31 @@ class Caller:
                 continue
             x = x.permute(order) if order else x
             if not x.is_contiguous() or x.is_neg():
-                copies.append(x := x.clone(memory_format=torch.contiguous_format))
+                x = copies[len(arrays)] = x.clone(memory_format=torch.contiguous_format)
             arrays.append(_view(x))
+        updates = {output: source for output, source in self._updates.items() if source not in copies}
         try:
+            if updates and (results := self._in_place(args, arrays, updates)):
+                return results
             outputs = self._model._program.call(arrays, _Result.empty)
         except InputError as error:
             raise _TorchInputError(*error.args) from None
         return tuple([_as_result(array, *kind) for array, kind in zip(outputs, self._results)])
+
+    def _in_place(
+        self, args: Sequence[Any], arrays: Sequence[np.ndarray], updates: Mapping[int, int]
+    ) -> tuple[Any, ...] | None:
+        """None if the arguments are refused, as when one overlaps another that is to be changed."""
+        program, numbers = self._model._program, range(len(self._results))
+        try:
+            call = program.prepare([*arrays, *(arrays[updates[n]] if n in updates else ALLOCATE for n in numbers)])
+        except InputError:
+            return None
+        program.run(call)
+        return tuple(
+            args[self._sources[updates[n]][0]] if n in updates else _as_result(array, *kind)
+            for n, array, kind in zip(numbers, call.given[len(arrays) :], self._results)
+        )
 
 
 class _Result(np.ndarray):

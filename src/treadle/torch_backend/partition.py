@@ -5,7 +5,7 @@ code, which must share their memory as they do in torch.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -15,6 +15,9 @@ from torch.fx.passes.split_module import split_module
 
 from treadle.frontend.torch.support import is_random, is_supported, require_supported
 from treadle.frontend.torch.views import viewed_by
+
+STORAGE = "treadle_storage"
+"""In the `meta` of an input and of its new value, if no later part reads the old one: a name that they share."""
 
 _TORCHS_OWN = ("aten", "prims", "higher_order")
 
@@ -50,12 +53,12 @@ def _pass_as_real(graph: fx.Graph, placeholder: fx.Node) -> set[fx.Node]:
     return {resolved, pairs}
 
 
-def _repeat_views(graph: fx.Graph, reader: fx.Node) -> set[fx.Node]:
-    """Gives `reader` its own copies of the views that it reads, right before it."""
+def _repeat_views(graph: fx.Graph, reader: fx.Node, kept: Collection[fx.Node]) -> set[fx.Node]:
+    """Gives `reader` its own copies of the views that it reads, right before it, but for those that are `kept`."""
     copies: dict[fx.Node, fx.Node] = {}
 
     def copy(node: fx.Node) -> fx.Node:
-        if (viewed := viewed_by(node)) and node not in copies and not _is_complex(viewed):
+        if (viewed := viewed_by(node)) and node not in copies and node not in kept and not _is_complex(viewed):
             base = copy(viewed)
             with graph.inserting_before(reader):
                 copies[node] = graph.node_copy(node, lambda arg: base if arg is viewed else arg)
@@ -65,18 +68,28 @@ def _repeat_views(graph: fx.Graph, reader: fx.Node) -> set[fx.Node]:
     return set(copies.values())
 
 
-def split(module: fx.GraphModule, compile_part: Callable[[fx.GraphModule], torch.nn.Module]) -> fx.GraphModule:
-    """The graph with each run of nodes that can be compiled replaced by a call of what `compile_part` makes of it."""
-    graph = module.graph
+def split(
+    module: fx.GraphModule,
+    changes: Mapping[fx.Node, fx.Node],
+    compile_part: Callable[[fx.GraphModule], torch.nn.Module],
+) -> fx.GraphModule:
+    """The graph with each run of nodes that can be compiled replaced by a call of what `compile_part` makes of it.
+
+    `changes` has the new value of each input that the graph changes.
+    """
+    graph, changes = module.graph, {old: new for old, new in changes.items() if not _is_complex(old)}
     foreign = set(filter(_is_foreign, graph.nodes))
     for placeholder in filter(_is_complex, graph.find_nodes(op="placeholder")):
         foreign |= _pass_as_real(graph, placeholder)
     for reader in [node for node in graph.nodes if node in foreign or node.op == "output"]:
-        foreign |= _repeat_views(graph, reader)
+        foreign |= _repeat_views(graph, reader, set(changes.values()))
     graph.eliminate_dead_code()
     require_supported(module, foreign.__contains__)
     runs = [list(run) for _, run in groupby((x for x in graph.nodes if x.op == "call_function"), foreign.__contains__)]
     numbers = {node: number for number, run in enumerate(runs) for node in run}
+    for old, new in changes.items():
+        if new in numbers and all(numbers.get(reader, len(runs)) <= numbers[new] for reader in old.users):
+            old.meta[STORAGE] = new.meta[STORAGE] = old.name
     whole = split_module(module, module, numbers.__getitem__, keep_original_order=True, tuple_return=True)
     for number, run in enumerate(runs):
         if run[0] not in foreign:

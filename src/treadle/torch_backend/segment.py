@@ -17,6 +17,7 @@ from treadle.frontend.torch.symbols import formula_of
 from treadle.frontend.torch.tensors import memory_order
 from treadle.ir.graph import Value
 from treadle.torch_backend.calling import Caller, Order
+from treadle.torch_backend.partition import STORAGE
 
 IS_FROZEN = "treadle_is_frozen"
 """In the `meta` of a placeholder: it is a parameter or a buffer, and the user has promised that it does not change."""
@@ -69,7 +70,14 @@ class Segment(torch.nn.Module):
         model = compile(finish(scope.graph, outputs or [("nothing", 0)]), **self._options)
         sources = {node.name: (position, _order(node)) for position, node in enumerate(nodes)}
         kinds = [(isinstance(node.meta["val"], torch.Tensor), _order(node)) for node in results]
-        return Caller(model, [sources[each.name] for each in model.inputs], kinds)
+        storages = {node.name: (node.meta[STORAGE], _order(node)) for node in nodes if STORAGE in node.meta}
+        names = [each.name for each in model.inputs]
+        updates = {
+            number: names.index(model.state[node.name])
+            for number, node in enumerate(results)
+            if storages.get(model.state.get(node.name)) == (node.meta.get(STORAGE), _order(node))
+        }
+        return Caller(model, [sources[name] for name in names], kinds, updates)
 
 
 def _forget(reference: weakref.ref[Segment], key: tuple[int, ...]) -> None:

@@ -19,6 +19,8 @@ from treadle.ops.slicing import BEYOND_ANY_SIZE
 
 _LEAST_TRACED_SIZE = 2
 """Torch traces as if each size were at least this, and gives that range to a size for which the user gave none."""
+_LAYOUT_TEST = "IsNonOverlappingAndDenseIndicator"
+"""With it torch chooses the strides of a copy, as of a slice that it writes back. No element depends on it."""
 
 
 def _spellings(program: ExportedProgram) -> Iterator[list[str]]:
@@ -55,7 +57,8 @@ def require_assumptions(program: ExportedProgram, scope: Scope, inputs: list[Any
             if bounds.upper.is_Integer and (high := int(bounds.upper)) < BEYOND_ANY_SIZE:
                 graph.require(size <= high, f"{size} is {{0}}, but was exported to be at most {high}", size)
     for guard in getattr(program, "_guards_code", ()):
-        require_guard(program, scope, inputs, guard, f"the program was exported only for sizes with {guard}")
+        if _LAYOUT_TEST not in guard:
+            require_guard(program, scope, inputs, guard, f"the program was exported only for sizes with {guard}")
 
 
 def require_least_sizes(program: ExportedProgram, scope: Scope, is_probed: bool) -> None:

@@ -5,19 +5,26 @@ from typing import Any
 
 from treadle.errors import require_extra
 from treadle.ir.module import Module
+from treadle.platform.garbage import collecting_seldom
 from treadle.platform.linux import default_float_mode
 
 
 @default_float_mode()
+@collecting_seldom()
 def from_torch(
-    model: Any, example_args: Any = None, example_kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None
+    model: Any,
+    example_args: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    mutable_inputs: bool = False,
 ) -> Module:
     """The module whose "main" computes a `torch.export.ExportedProgram`, or a torch module or function.
 
     A module or a function is exported first, and the other arguments are those of `torch.export.export`. The weights
-    are copied.
+    are copied. Buffers that the module changes are state, and so are the inputs that it changes and returns, or with
+    `mutable_inputs` all that it changes.
     """
     require_extra("torch", "torch", "from_torch")
     from treadle.frontend.torch.programs import import_program
 
-    return import_program(model, example_args, example_kwargs, dynamic_shapes)
+    return import_program(model, example_args, example_kwargs, dynamic_shapes, mutable_inputs)

@@ -11,6 +11,7 @@ from treadle.frontend.builder.movement import flat, stretched
 from treadle.frontend.torch.arithmetic import common_type
 from treadle.frontend.torch.creation import filled
 from treadle.frontend.torch.node import Node, converts
+from treadle.frontend.torch.patches import Patch, patched, stacked
 from treadle.frontend.torch.scalars import Scalar, require_all
 from treadle.frontend.torch.symbols import formula_of
 from treadle.ir.expr import ONE, ZERO, Expr
@@ -78,11 +79,6 @@ class _Selection(NamedTuple):
         """The indexed axes, and then the others."""
         return [*self.axes, *(axis for axis in range(rank) if axis not in self.axes)]
 
-    def stacked(self, node: Node) -> Value:
-        shape = node.graph.common_shape(*(each.shape for each in self.indices))
-        columns = [node.graph.respell(stretched(node.graph, each, shape), [*shape, ONE]) for each in self.indices]
-        return node.graph.concat(columns, len(shape))
-
     def result_order(self, count: int, rank: int) -> list[int]:
         """The result's axes, among those of a tensor that has the `count` axes of the indices first."""
         return [*range(count, count + self.place), *range(count), *range(count + self.place, rank)]
@@ -93,7 +89,7 @@ def _index(node: Node, x: Value, entries: list[Value | None]) -> Value:
     selection = _Selection.of(node, x, entries)
     if len(selection.axes) == 1:
         return node.emit("take", x, selection.indices[0], axis=selection.axes[0])
-    indices = selection.stacked(node)
+    indices = stacked(node, selection.indices)
     picked = node.emit("gather_nd", node.emit("permute_dims", x, axes=selection.order(len(x.shape))), indices)
     return node.emit("permute_dims", picked, axes=selection.result_order(len(indices.shape) - 1, len(picked.shape)))
 
@@ -106,14 +102,13 @@ def _index_put(node: Node, x: Value, entries: list[Value | None], values: Value,
         mask = graph.respell(graph.shaped(last, x.shape[start:end]), [*x.shape[start:end], *[ONE] * len(x.shape[end:])])
         return node.emit("where", mask, graph.respell(values, ()), x)
     selection = _Selection.of(node, x, entries)
-    indices, order = selection.stacked(node), selection.order(len(x.shape))
-    rows = node.emit("permute_dims", x, axes=order)
-    shape = [*indices.shape[:-1], *rows.shape[len(selection.axes) :]]
-    placed = selection.result_order(len(indices.shape) - 1, len(shape))
+    common = graph.common_shape(*(each.shape for each in selection.indices))
+    shape = [*common, *(size for axis, size in enumerate(x.shape) if axis not in selection.axes)]
+    placed = selection.result_order(len(common), len(shape))
     values = graph.reshape(values, values.shape[max(len(values.shape) - len(shape), 0) :])
     updates = node.emit("permute_dims", stretched(node.graph, values, [shape[a] for a in placed]), axes=inverse(placed))
-    written = node.emit("scatter_nd", rows, indices, updates, reduction="add" if accumulate else "update")
-    return node.emit("permute_dims", written, axes=inverse(order))
+    indices = dict(zip(selection.axes, selection.indices))
+    return patched(node, Patch(node.source.args[0], indices, updates, "add" if accumulate else "update"))
 
 
 def _scattered(node: Node, x: Value, dim: int, indices: Value, source: Scalar, reduction: str) -> Value:

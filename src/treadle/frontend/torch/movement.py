@@ -14,13 +14,13 @@ from treadle.frontend.torch.node import Node, axes_of, converts, is_number
 from treadle.frontend.torch.scalars import Scalar
 from treadle.ir.expr import ONE, ZERO, Expr, as_index, maximum, minimum, select
 from treadle.ir.graph import Value
-from treadle.ops.axes import position, positions, with_item, without_item
+from treadle.ops.axes import position, positions, without_item
 from treadle.ops.reshaping import expanded_shape
 from treadle.ops.slicing import BEYOND_ANY_SIZE
 
 
-@converts("alias clone detach lift_fresh lift_fresh_copy _to_copy prims::convert_element_type")
-def _same_elements(node: Node, x: Value, _dtype: Any = None) -> Value:
+@converts("alias clone detach lift_fresh lift_fresh_copy _to_copy prims::convert_element_type prims::copy_strided")
+def _same_elements(node: Node, x: Value, _dtype_or_strides: Any = None) -> Value:
     return x
 
 
@@ -47,11 +47,6 @@ def _view_as_type(node: Node, x: Value, _dtype: Any) -> Value:
     return bitcast(node.graph, x, node.dtype)
 
 
-@converts("permute")
-def _permute(node: Node, x: Value, order: list[int]) -> Value:
-    return node.emit("permute_dims", x, axes=positions(order, len(x.shape)))
-
-
 @converts("unsqueeze")
 def _unsqueeze(node: Node, x: Value, dim: int) -> Value:
     return node.graph.respell(x, expanded_shape(x.shape, dim))
@@ -68,7 +63,7 @@ def _squeeze(node: Node, x: Value, dims: int | list[int]) -> Value:
     return node.graph.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
-def _bounds(node: Node, size: Expr, start: Any, end: Any) -> tuple[Expr, Expr]:
+def slice_bounds(node: Node, size: Expr, start: Any, end: Any) -> tuple[Expr, Expr]:
     """Those of a slice, counted from the front and brought within the axis."""
 
     def within(bound: Any, default: Expr) -> Expr:
@@ -84,10 +79,16 @@ def _bounds(node: Node, size: Expr, start: Any, end: Any) -> tuple[Expr, Expr]:
 @converts("slice.Tensor")
 def _slice(node: Node, x: Value, dim: int, start: Any, end: Any, step: Any) -> Value:
     axis, step = position(dim, len(x.shape)), node.constant(step, "step")
-    first, stop = _bounds(node, x.shape[axis], start, end)
+    first, stop = slice_bounds(node, x.shape[axis], start, end)
     if step == 1 and prove(stop - first == x.shape[axis]):
         return x
     return node.emit("strided_slice", x, axes=[axis], begin=[first], end=[stop], strides=[step], assume_inbound=True)
+
+
+def checked_place(node: Node, index: Expr, size: Expr) -> Expr:
+    """An index that follows from sizes, counted from the front."""
+    node.graph.require((-size <= index) & (index < size), "index {0} is out of range for a size of {1}", index, size)
+    return simplify(select(index < 0, index + size, index))
 
 
 @converts("select.int")
@@ -95,26 +96,8 @@ def _select(node: Node, x: Value, dim: int, index: Any) -> Value:
     axis, index = position(dim, len(x.shape)), as_index(index)
     if is_from_data(index):
         return node.emit("take", x, node.graph.scalar(index), axis=axis)
-    size = x.shape[axis]
-    node.graph.require((-size <= index) & (index < size), "index {0} is out of range for a size of {1}", index, size)
-    place = simplify(select(index < 0, index + size, index))
+    place = checked_place(node, index, x.shape[axis])
     return node.graph.respell(node.graph.cut(x, axis, place, place + 1), without_item(x.shape, axis))
-
-
-@converts("slice_scatter")
-def _slice_scatter(node: Node, x: Value, source: Value, dim: int, start: Any, end: Any, step: Any) -> Value:
-    graph, axis, step = node.graph, position(dim, len(x.shape)), node.constant(step, "step")
-    size, source = x.shape[axis], node.tensor(source)
-    first, stop = _bounds(node, size, start, end)
-    places = node.emit("arange", start=first, end=stop, step=step)
-    source = graph.shaped(source, with_item(x.shape, axis, places.shape[0]))
-    if step == 1:
-        parts = [graph.cut(x, axis, 0, first), source, graph.cut(x, axis, stop, size)]
-        return graph.shaped(
-            graph.concat([part for part in parts if part.shape[axis] is not ZERO] or [x], axis), x.shape
-        )
-    rows, updates = graph.moved(x, axis, 0), graph.moved(source, axis, 0)
-    return graph.moved(node.emit("scatter_nd", rows, graph.respell(places, (*places.shape, ONE)), updates), 0, axis)
 
 
 @converts("cat")

@@ -1,7 +1,7 @@
 """Converting an exported program: its weights, its graph and its outputs."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,11 +18,12 @@ from treadle.frontend.torch.assumptions import (
     require_least_sizes,
     require_merged_inputs,
 )
+from treadle.frontend.torch.buffer_aliases import following_aliases
 from treadle.frontend.torch.complex_numbers import weight_of
 from treadle.frontend.torch.inputs import open_scope
-from treadle.frontend.torch.outputs import finish
 from treadle.frontend.torch.recurrent import WholeLayers
 from treadle.frontend.torch.small_sizes import condition_on_sizes
+from treadle.frontend.torch.state import State, require_no_training
 from treadle.frontend.torch.support import decompositions, require_supported
 from treadle.ir.graph import Value
 from treadle.ir.module import Module
@@ -36,20 +37,22 @@ def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
     return module
 
 
-def import_program(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Module:
+def import_program(
+    model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, mutable_inputs: bool
+) -> Module:
     if isinstance(model, ExportedProgram):
         if kwargs is not None or dynamic_shapes is not None:
             raise InputError(
                 "an ExportedProgram has its inputs already; give example_kwargs and dynamic_shapes to export"
             )
-        return _convert(model, None)
+        return _convert(model, None, mutable_inputs)
     if not callable(model):
         raise ModelError(f"expected a torch module, a function or an ExportedProgram, not {type(model).__name__}")
     if args is None and kwargs is None:
         raise InputError("a module is traced on example arguments: from_torch(module, (x,))")
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
     module = model if isinstance(model, torch.nn.Module) else _as_module(model)
-    return _convert(_exported(module, args, dict(kwargs or {}), dynamic_shapes), module)
+    return _convert(_exported(module, args, dict(kwargs or {}), dynamic_shapes), module, mutable_inputs)
 
 
 def _exported(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -57,7 +60,7 @@ def _exported(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: A
     try:
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # which knows the examples by their identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-        with torch.no_grad(), WholeLayers():
+        with torch.no_grad(), WholeLayers(), following_aliases(module):
             args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:  # which may be anything that the module's own code raises
@@ -80,20 +83,14 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
             program = program.run_decompositions(decompositions(torch.export.default_decompositions()))
     except Exception as error:
         raise UnsupportedError(f"torch cannot rewrite the program in its core operators: {error}") from error
-    kinds = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-    if changed := [spec.target for spec in program.graph_signature.output_specs if spec.kind in kinds]:
-        raise UnsupportedError(
-            f"each call changes the module's {', '.join(map(repr, changed[:3]))}, but a compiled model has no state; "
-            "call eval(), pass the state in and out, or use torch.compile"
-        )
     return program
 
 
-def _weights(program: ExportedProgram) -> dict[fx.Node, Value | None]:
+def _weights(program: ExportedProgram, buffers: Collection[fx.Node]) -> dict[fx.Node, Value | None]:
     """Tied weights are one constant, and those that nothing reads are not copied."""
     tensors, constants, weights = {**program.state_dict, **program.constants}, {}, {}
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs):
-        if spec.kind in _WEIGHTS:
+        if spec.kind in _WEIGHTS and node not in buffers:
             tensor = tensors[spec.target]
             if node.users and id(tensor) not in constants:
                 constants[id(tensor)] = weight_of(tensor, str(spec.target))
@@ -113,14 +110,16 @@ def _output_names(spec: Any, prefix: str = "") -> Iterator[str]:
         yield from _output_names(child, f"{prefix}.{key}" if prefix else key)
 
 
-def _convert(original: ExportedProgram, module: torch.nn.Module | None) -> Module:
+def _convert(original: ExportedProgram, module: torch.nn.Module | None, mutable_inputs: bool) -> Module:
     """`module` is what the program was exported from, if that is known."""
     condition = None if module is None else condition_on_sizes(module, original)
     program = _functional(original)
     require_supported(program.graph_module)
-    weights = _weights(program)
+    state = State(program, mutable_inputs)
+    require_no_training(original, state)
+    weights = _weights(program, state.buffers)
     scope, args = open_scope(program.graph_module, weights, {})
-    inputs = [value for node, value in args.items() if node not in weights]
+    inputs = [value for node, value in args.items() if node not in weights and node not in state.buffers]
     scope.graph.builder.sources = ("inputs",)
     for each in (original, program):  # the first may come from a file, and the second has assumed more
         require_assumptions(each, scope, inputs)
@@ -131,7 +130,8 @@ def _convert(original: ExportedProgram, module: torch.nn.Module | None) -> Modul
         require_guard(original, scope, inputs, condition, message)
     results = zip(scope.convert(program.graph_module, list(args.values())), program.graph_signature.output_specs)
     returned = [result for result, spec in results if spec.kind is OutputKind.USER_OUTPUT]
-    outputs = [(name or "output", x) for name, x in zip(_output_names(program.call_spec.out_spec), returned)]
-    if all(x is None for x in returned):
-        raise UnsupportedError("the module returns no tensor, and a compiled model never writes to its inputs")
-    return finish(scope.graph, [(name, x) for name, x in outputs if x is not None])
+    names = (name or "output" for name in _output_names(program.call_spec.out_spec))
+    outputs = [(name, x, node) for name, x, node in zip(names, returned, state.returned) if x is not None]
+    if not outputs and not state.changes:
+        raise UnsupportedError("the module returns no tensor; if it changes its inputs, pass mutable_inputs=True")
+    return state.finish(scope, outputs)

@@ -16,6 +16,7 @@ from treadle.errors import ScriptError, TreadleError, UnsupportedError
 from treadle.frontend.builder.emitter import Emitter
 from treadle.frontend.torch import complex_numbers, scalars
 from treadle.frontend.torch.node import CONVERTERS, Node
+from treadle.frontend.torch.patches import Patch
 from treadle.frontend.torch.symbols import Symbols, formula_of
 from treadle.frontend.torch.tensors import dtype_of, require_dense
 from treadle.ir.expr import Const, Expr
@@ -32,6 +33,7 @@ class Scope:
         self.graph = graph
         self.symbols: Symbols = Symbols(graph, outer.symbols if outer else None)
         self.values: dict[fx.Node, Any] = {}
+        self.patches: dict[fx.Node, Patch] = {}
         self._named: set[Value] = outer._named if outer else set(graph.builder.params)
 
     def convert(self, module: fx.GraphModule, args: Sequence[Any]) -> list[Any]:

@@ -15,12 +15,15 @@ import torch
 from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
+from treadle.frontend.torch.buffer_aliases import following_aliases
 from treadle.frontend.torch.recurrent import WholeLayers
+from treadle.frontend.torch.repeated_calls import RepeatedCalls
 from treadle.frontend.torch.symbols import formula_of
 
 _RESHAPINGS = (Tensor.contiguous, Tensor.expand, Tensor.expand_as, Tensor.repeat, Tensor.reshape, Tensor.view)
@@ -75,14 +78,14 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, shapes: ShapeEnv) -> None:
         super().__init__()
         self.calls: list[_Call] = []
-        self._shapes = shapes
+        self._shapes, self._repeated = shapes, RepeatedCalls()
         self._tensors: dict[int, tuple[Tensor, _Tensor]] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # as in the branches of `torch.cond`
             return function(*args, **(kwargs or {}))
         with self._shapes.suppress_guards():
-            result = function(*args, **(kwargs or {}))
+            result = self._repeated.result(function, args, kwargs or {})
         tensors = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
         if tensors or function is Tensor.__setitem__:
             self.record(function, (args, kwargs), tensors)
@@ -129,7 +132,7 @@ def _path(module: torch.nn.Module, structure: Any, examples: Sequence[Any], size
         with shapes.suppress_guards():
             leaves = [_resized(example, dict(zip(sizes, numbers))) for example in examples]
         args, kwargs = pytree.tree_unflatten(leaves, structure)
-        with WholeLayers(), _Recorder(shapes) as recorder:
+        with disable_proxy_modes_tracing(), WholeLayers(), _Recorder(shapes) as recorder:
             recorder.record("inputs", (), [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, leaves)])
             recorder.record("outputs", module(*args, **kwargs), [])
         guards = [guard.expr for guard in shapes.guards if guard.expr.free_symbols <= set(symbols)]
@@ -138,7 +141,7 @@ def _path(module: torch.nn.Module, structure: Any, examples: Sequence[Any], size
 
     holder = torch.nn.ModuleList([module])
     holder.forward = forward
-    with torch.no_grad(), suppress(Exception):  # which may be anything that the module's own code raises
+    with torch.no_grad(), following_aliases(module), suppress(Exception):  # anything that the module's code raises
         torch.export.export(holder, (list(sizes.values()),), dynamic_shapes=([Dim.DYNAMIC] * len(sizes),))
     return paths[0] if paths else None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from treadle.errors import ModelError, TreadleError
 from treadle.ir.graph import TensorType, Value
 
 
@@ -10,6 +11,9 @@ class Container(Value):
 
     def __init__(self, dtype: str = "bool") -> None:
         super().__init__("container", TensorType((), dtype))
+
+    def refusal(self, what: str) -> TreadleError:
+        return ModelError(f"{what} must be a tensor")
 
 
 class Nothing(Container):

@@ -11,6 +11,7 @@ from treadle.frontend.onnx.buffers import with_state
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.functions import default_opset
 from treadle.frontend.onnx.inputs import parameters
+from treadle.frontend.onnx.ml.labels import with_label_indices
 from treadle.frontend.onnx.ordering import names_read, needed, producers_of
 from treadle.frontend.onnx.scope import Scope
 from treadle.frontend.onnx.support import MOST_NODES, require_supported
@@ -39,7 +40,7 @@ def convert(
             f"sparse initializers, such as {graph.sparse_initializer[0].values.name!r}, are not supported"
         )
     initializers = {tensor.name: position for position, tensor in enumerate(graph.initializer)}
-    inputs = [info for info in graph.input if info.name not in initializers]
+    inputs = model.inputs
     given = {*initializers, *(info.name for info in inputs)}
     producers = producers_of(nodes, given)
     if outputs is None:
@@ -54,10 +55,11 @@ def convert(
     values |= {name: model.initializer(position) for name, position in initializers.items() if name in used}
     emitter, tensors = Emitter(params), []
     scope = Scope(model, emitter, opset, ChainMap(values))
-    for name, value in zip(outputs, scope.convert(nodes, outputs)):
+    results = with_label_indices(outputs, scope.convert(nodes, outputs))
+    for name, value in results:
         emitter.builder.sources = (name,)
         tensors.append(emitter.materialize(value))
-    main = emitter.builder.finish(tensors, outputs)
+    main = emitter.builder.finish(tensors, [name for name, _ in results])
     if scope.seed in main.consumers:
         main = replace(main, params=(*main.params, scope.seed)).with_attr(FRESH_SEED, True)
     main = with_state(main, state) if state else main

@@ -25,6 +25,10 @@ from treadle.ops.blocks.linear import pack_bits
 _DTYPES = {
     getattr(TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(name, name.upper())): name for name in dt.BITS
 }
+STRINGS_ADVICE = (
+    "tensors hold only numbers, so encode the strings as integers outside the model and convert it again, or name in "
+    "outputs the tensors that need none"
+)
 
 
 def dtype_of(code: int, what: str) -> str:
@@ -33,6 +37,8 @@ def dtype_of(code: int, what: str) -> str:
         return _DTYPES[code]
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{what} has no valid element type")
+    if code == TensorProto.STRING:
+        raise UnsupportedError(f"{what} is of type string, which is not supported: {STRINGS_ADVICE}")
     name = TensorProto.DataType.Name(code).lower()
     raise UnsupportedError(f"{what} is of type {name}, which is not supported; the types are {', '.join(dt.BITS)}")
 

@@ -102,6 +102,17 @@ def converts_extension(
     return register
 
 
+def converts_in_domain(domain: str, *op_types: str) -> Callable[[Converter], Converter]:
+    """For another of ONNX's own domains, whose operators' newest versions have only added attributes."""
+
+    def register(converter: Converter) -> Converter:
+        for op_type in op_types:
+            _EXTENSIONS[domain, op_type] = Extension(_summary(onnx.defs.get_schema(op_type, domain)), converter)
+        return converter
+
+    return register
+
+
 def extension_of(proto: NodeProto) -> Extension | None:
     return _EXTENSIONS.get(("" if proto.domain in DEFAULT_DOMAINS else proto.domain, proto.op_type))
 
@@ -115,6 +126,10 @@ def _schema(op_type: str, opset: int) -> _Schema:
         raise ModelError(f"opset {opset} has no such operator") from None
     if opset < OLDEST_OPSET and onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version != schema.since_version:
         raise opset_refusal(opset)  # an older opset will do only where it means the same
+    return _summary(schema)
+
+
+def _summary(schema: onnx.defs.OpSchema) -> _Schema:
     attributes = schema.attributes
     return _Schema(
         {name: each.type for name, each in attributes.items()},
@@ -199,7 +214,7 @@ class Node:
 
     def input(self, position: int = 0) -> Value:
         if isinstance(value := self.anything(position), Container):
-            raise ModelError(f"its input {self.input_name(position)} must be a tensor")
+            raise value.refusal(f"its input {self.input_name(position)}")
         return value
 
     @property

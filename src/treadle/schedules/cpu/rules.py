@@ -14,6 +14,7 @@ from treadle.schedules.cpu.nests.rule import is_nest, nest
 from treadle.schedules.cpu.packed_gemm import is_packed_gemm, is_packing_activations, pack_activations, packed_gemm
 from treadle.schedules.cpu.rows import rows, shares_rows
 from treadle.schedules.cpu.stencils import is_stencil, stencil
+from treadle.schedules.cpu.trees import is_tree_ensemble, tree_ensemble
 from treadle.schedules.cpu.windows import is_window, window
 from treadle.schedules.cpu.winograd import is_winograd, winograd
 from treadle.schedules.rules import Rule, apply_rule
@@ -25,6 +26,7 @@ REDUCTIONS = (
     Rule("packed", is_packed_gemm, packed_gemm),
     Rule("activations", is_packing_activations, pack_activations),
     Rule("cached_attention", is_cached_attention, cached_attention),
+    Rule("trees", is_tree_ensemble, tree_ensemble),
     Rule("attention", is_attention, attention),
     Rule("amx", fits_amx, strips),
     Rule("gemm", is_matmul, matmul),

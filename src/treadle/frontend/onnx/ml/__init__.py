@@ -1,0 +1,1 @@
+"""Converters of the domain `ai.onnx.ml`: classical models, and what prepares their features."""

@@ -1,0 +1,54 @@
+"""The rule for a tree ensemble: a block that walks a bundle of trees, and a reduction over the leaves that it finds."""
+
+from treadle.ir.expr import static
+from treadle.ir.stmt import AxisKind, While
+from treadle.ir.visit import walk
+from treadle.schedules.context import Context, block_loads, size
+from treadle.schedules.steps.outline import name_result, section, split
+from treadle.schedules.threads import fine_part, is_worth_threads, share_among_threads
+from treadle.scheduling.handles import BlockRV
+from treadle.scheduling.notes import Size
+
+_MOST_ROWS, _LEAST_ROWS = 128, 32
+"""Each block of rows fetches all the trees again, and a deep tree's lower nodes serve few rows each."""
+_STATEMENTS_IN_WALK = 30
+_MOST_VECTORS = 4
+
+
+def _walks(ctx: Context, handle: BlockRV) -> BlockRV | None:
+    """The searching block whose results, [rows, forests, bundles, trees], this one takes as indices."""
+    block = ctx.block(handle)
+    spatial, summed = ([axis.var for axis in block.axes_of(kind)] for kind in (AxisKind.SPATIAL, AxisKind.REDUCE))
+    for load in block_loads(block) if (len(spatial), len(summed)) == (3, 2) else ():
+        is_leaf = len(load.indices) == 4 and all(a is b for a, b in zip(load.indices, (*spatial[:2], *summed)))
+        if is_leaf and (found := ctx.producer(load.buffer, handle)) and len(ctx.block(found).axes) == 3:
+            return found if any(isinstance(stmt, While) for stmt in walk(ctx.block(found).body)) else None
+    return None
+
+
+def is_tree_ensemble(ctx: Context, handle: BlockRV) -> bool:
+    return _walks(ctx, handle) is not None
+
+
+def tree_ensemble(ctx: Context, handle: BlockRV) -> None:
+    sch, walks = ctx.sch, _walks(ctx, handle)
+    assert walks is not None
+    ctx.take(walks)
+    row, forest, target, bundle, tree = sch.get_loops(handle)
+    name_result(sch, "row", "forest", "target", "bundle", "tree")
+    cost = size(ctx.extent(tree)) * _STATEMENTS_IN_WALK * ctx.target.costs.scalar_work
+    threaded, rows = is_worth_threads(ctx, walks, cost, is_open_ended=True), static(ctx.extent(row))
+    usual = _MOST_ROWS if rows is None else min(max(fine_part(ctx, 1, rows), _LEAST_ROWS), _MOST_ROWS, rows or 1)
+    chunk = Size.named("rows_in_block", ctx.choose("chunk", usual, (16, 32, 64, 128, 256, 512)))
+
+    with section(sch, "Take a block of rows through one bundle of trees, while those are in the cache."):
+        block, row = split(sch, row, chunk, "row_block", "row")
+        sch.reorder(block, forest, bundle, row, tree, target)
+        sch.compute_at(walks, bundle)
+
+    with section(sch, "Add the leaves in the order of the trees, and share the blocks among threads."):
+        if size(ctx.extent(target)) <= _MOST_VECTORS * ctx.lanes(handle):
+            sch.unroll(tree)
+        sch.decompose_reduction(handle, bundle)
+        sch.vectorize(target)
+        share_among_threads(ctx, [block, forest] if threaded else [])

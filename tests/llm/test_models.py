@@ -149,14 +149,15 @@ def test_generation_is_seeded_and_the_same_in_a_batch(model):
 def test_a_warm_start_loads_no_compiler_and_sees_a_changed_file(tmp_path):
     path = save_gguf(tiny_model("llama"), tmp_path / "model.gguf", "Q8_0")
     first = llm.load(path).sequence().feed([1])
-    code = f"import sys; from treadle import llm; print(llm.load({str(path)!r}, 9).sequence().feed([1])[0], 'treadle.ir' in sys.modules)"
+    logit = f"llm.load({str(path)!r}, 9).sequence().feed([1])[0]"
+    code = f"import sys; from treadle import llm; print({logit}, 'treadle.ir' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [str(first[0]), "False"]
     save_gguf(tiny_model("llama", seed=1), path, "Q8_0")
     assert (llm.load(path).sequence().feed([1]) != first).any()
 
 
 def test_tensors_must_be_those_of_the_architecture(tmp_path):
-    with pytest.raises(td.ModelError, match="lacks the tensor blk.0.attn_norm.weight"):
+    with pytest.raises(td.ModelError, match=r"lacks the tensor blk\.0\.attn_norm\.weight"):
         llm.load(plain_gguf(tmp_path / "few.gguf"))
     with pytest.raises(td.ModelError, match="has shape"):
         llm.load(plain_gguf(tmp_path / "odd.gguf", tensors={"blk.0.attn_norm.weight": np.ones(3, "float32")}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class Layers:
             if f"{names[0]}.bias" in self._weights:
                 y = graph.emit("add", y, graph.concat([self._vector(f"{n}.bias", widths[n]) for n in names], 0))
             ends = list(accumulate((widths[name] for name in names), initial=0))
-            results += [y] if len(names) == 1 else [graph.cut(y, 1, *span) for span in zip(ends, ends[1:])]
+            results += [y] if len(names) == 1 else [graph.cut(y, 1, *span) for span in pairwise(ends)]
         return results
 
     def require_all_used(self) -> None:

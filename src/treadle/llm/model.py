@@ -146,7 +146,8 @@ class LanguageModel:
             raise InputError("the sequences must be this model's own, and none may come twice")
         checked = []
         for sequence, given in zip(sequences, lists):
-            is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes) and getattr(given, "ndim", 1)
+            is_scalar = not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0
+            is_list = not (is_scalar or isinstance(given, str | bytes))
             if not (tokens := [whole_number("a token", token, least=0) for token in given] if is_list else []):
                 raise InputError(f"feed needs a list of at least one token, not {given!r:.40}")
             if max(tokens) >= self.config.vocabulary:

@@ -49,7 +49,7 @@ def write_cache(
 ) -> Tensor:
     """The cache with these `rows` of [batch, tokens, groups, features] at their places. Keys are `transposed`."""
     _require_places("write_cache", rows, entries, positions)
-    if not same_shape(cache.shape, _cache_shape(cache, *rows.shape[2:], transposed)):
+    if not same_shape(cache.shape, _cache_shape(cache, rows.shape[2], rows.shape[3], transposed)):
         raise ScriptError(f"a cache of {list(cache.shape)} cannot hold rows of {list(rows.shape)}")
     code = Loops(name)
     result = code.result(cache.shape, cache.dtype, cache.__getitem__)

@@ -21,7 +21,8 @@ def _shortened(loop: Stmt) -> Stmt:
     if not any(isinstance(inner, For) and inner.kind is LoopKind.SERIAL for inner in walk(loop.body)):
         return loop
     limits = [limit for limit in _limits(loop.body, loop, {}) or () if any(isinstance(x, SizeVar) for x in limit.vars)]
-    return replace(loop, extent=minimum(min(limits, key=lambda limit: (limit.depth, str(limit))), loop.extent)) if limits else loop
+    simplest = min(limits, key=lambda limit: (limit.depth, str(limit)), default=None)
+    return loop if simplest is None else replace(loop, extent=minimum(simplest, loop.extent))
 
 
 def _limits(body: Body, loop: For, starts: Mapping[Var, Expr]) -> set[Expr] | None:

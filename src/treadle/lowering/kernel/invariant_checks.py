@@ -31,7 +31,7 @@ def _with_indices_named(body: Body) -> Body:
             kept = (load for load in checked if load in read and load.buffer not in written)
             names: dict[Expr, Var] = {load: DataVar("index", load.dtype) for load in kept}
             result += (Let(var, load) for load, var in names.items())
-            stmt = replace(stmt, body=map_expressions(stmt.body, bottom_up(lambda x, names=names: names.get(x, x))))
+            stmt = replace(stmt, body=_renamed(stmt.body, names))
         if isinstance(stmt, Assert):
             reads = (x for x in always_evaluated(stmt.condition) if isinstance(x, Load))
             checked += (load for load in reads if all(index.pure for index in load.indices))
@@ -58,3 +58,7 @@ def _is_invariant(check: Assert, loop: For) -> bool:
     if any(loop.var in expr.vars for expr in exprs) or has_effects((check,)):
         return False
     return {load.buffer for load in loads_in(*exprs)}.isdisjoint(written_buffers(loop.body))
+
+
+def _renamed(body: Body, names: dict[Expr, Var]) -> Body:
+    return map_expressions(body, bottom_up(lambda x: names.get(x, x)))

@@ -59,7 +59,7 @@ def _q3_k(block: Bytes, i: Expr) -> Expr:
 
 
 def _with_six_bit_scales(block: Bytes, i: Expr, code: Expr) -> Expr:
-    """Four scales, and four minima, have a byte each. The other four of each have half a byte, and those bytes' tops."""
+    """Four scales and four minima have a byte each. The other four of each have half a byte, and those bytes' tops."""
     group = i // 32
 
     def factor(n: int) -> Expr:

@@ -64,7 +64,7 @@ def quantize_blocks(data: Tensor, format: str, name: str = "T_quantize_blocks") 
 
     def sums(stretch: float) -> tuple[Tensor, Tensor]:
         fit = over_block("fit", te.sum, lambda row, block, x: x * centred(row, block, x, stretch))
-        return fit, over_block("norm", te.sum, lambda *at: centred(*at, stretch) * centred(*at, stretch))
+        return fit, over_block("norm", te.sum, lambda row, block, x: (step := centred(row, block, x, stretch)) * step)
 
     tried = {stretch: sums(stretch) for stretch in _STRETCHES[found.bits]}
 

@@ -56,6 +56,7 @@ nav:
       - pytorch.md
       - accuracy.md
       - precision.md
+      - quantizing.md
       - weight-formats.md
   - Language models: language-models.md
   - Your own kernels: kernels.md

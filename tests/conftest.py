@@ -1,4 +1,9 @@
+import os
+import re
+
 import pytest
+
+BEYOND_INSTALLING = re.compile("this CPU lacks|a real GPU|the emulated driver|only root can|another version of onnx")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -8,3 +13,21 @@ def private_cache(tmp_path_factory):
         patch.setenv("TREADLE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TREADLE_COMPILE_PROCESSES", "1")  # the tests share out the cores themselves
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failed_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failed_if_skipped((yield))
+
+
+def _failed_if_skipped(report):
+    """CI installs every tool, so there a test may be skipped only for what no package can give."""
+    is_skipped = report.skipped and not hasattr(report, "wasxfail")
+    if is_skipped and os.environ.get("CI") and not BEYOND_INSTALLING.search(reason := report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"{reason}; CI must install what this test needs"
+    return report

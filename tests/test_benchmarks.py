@@ -22,6 +22,7 @@ def test_a_race_prints_a_table(tmp_path):
     assert cells["model"] == "tiny" and float(cells["error"]) < 1e-6 and float(cells["to ONNX Runtime"]) > 0
 
 
+@pytest.mark.slow
 def test_a_peer_that_refuses_the_model_does_not_end_the_race(tmp_path):
     pytest.importorskip("openvino")
     model, feeds = single("Det", np.eye(3, dtype="float32"))

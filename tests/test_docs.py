@@ -22,14 +22,14 @@ def code_of(page):
 
 
 def case(path):
-    marks = [pytest.mark.networks] if path.name == "language-models.md" else []
+    marks = [pytest.mark.networks] if path.name in ("language-models.md", "generate_text.py") else []
     return pytest.param(path, id=str(path.relative_to(ROOT)), marks=marks)
 
 
 @pytest.mark.parametrize("path", [case(path) for path in (*PAGES, *sorted(ROOT.glob("examples/*.py")))])
 def test_it_runs(path, tmp_path):
-    if path.name == "generate_text.py" and not (ROOT / "benchmarks" / "models" / "distilgpt2.onnx").exists():
-        pytest.skip("it needs a download: run python benchmarks/models.py distilgpt2 first")
+    if path.name == "generate_text.py":
+        subprocess.run([sys.executable, ROOT / "benchmarks" / "models.py", "distilgpt2"], check=True)
     script = path
     if path.suffix == ".md":  # as a file, because script is parsed from the source of the functions that it decorates
         script = tmp_path / f"{path.stem}_page.py"

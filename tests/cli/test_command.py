@@ -12,6 +12,7 @@ import onnx
 import pytest
 from onnx import helper
 from support.onnx_lookup import EXPECTED, IDS, save_lookup
+from support.onnx_models import written
 from support.small_models import make_model
 
 from treadle import driver
@@ -243,3 +244,53 @@ def test_the_manual_has_every_command_flag_and_choice():
             assert {*action.option_strings, *(action.choices or ())} <= words, parser.prog
             parsers += action.choices.values() if action.nargs == argparse.PARSER else ()
     assert len(parsers) > 10
+
+
+def test_info_lists_a_model_and_what_is_not_supported(output, monkeypatch):
+    output("compile", "m.onnx")
+    monkeypatch.setattr(driver, "compile", None)
+    assert re.search(r"input +ids +int64\[1, length\]\n.*1 +MatMul\n.*is supported", output("info", "m.onnx"), re.S)
+    assert json.loads(output("info", "m.treadle", "--json"))["operators"]["matmul"] == 1
+    model = onnx.load("m.onnx")
+    model.graph.node[0].op_type = "Strange\x1b[2J"
+    onnx.save(model, "odd.onnx")
+    assert "Strange" in json.loads(output("info", "odd.onnx", "--json"))["unsupported"]
+    assert "not supported" in (text := output("info", "odd.onnx")) and "\x1b" not in text
+
+
+@pytest.mark.parametrize(("file", "inner_name"), [("input_0.pb", ""), ("x.pb", "b"), ("b.PB", "other")])
+def test_run_takes_onnxs_tensors_and_makes_up_the_rest(output, file, inner_name):
+    nodes = [helper.make_node("Identity", [name], [f"same_{name}"]) for name in "ba"]
+    types = [[helper.make_tensor_value_info(prefix + name, 1, ["n"]) for name in "ba"] for prefix in ("", "same_")]
+    onnx.save(helper.make_model(helper.make_graph(nodes, "two", *types)), "two.onnx")
+    onnx.save_tensor(onnx.numpy_helper.from_array(given := np.arange(3, dtype="float32"), inner_name), file)
+    output("run", "two.onnx", "--input", file, "--random", "--output", "out.npz")
+    found = read_arrays(Path("out.npz"))
+    assert (found["same_b"] == given).all() and found["same_a"].shape == (3,) and found["same_a"].all()
+
+
+def test_inputs_are_checked_before_compiling(refusal, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE_SIZE", "0")
+    monkeypatch.setattr("treadle.passes.pipeline.get_pipeline", None)
+    np.save("floats.npy", IDS.astype("float32"))
+    Path("bad.pb").write_bytes(b"\xff" * 9)
+    Path("empty.pb").write_bytes(b"")
+    assert "needs the inputs ['ids']" in refusal("run", "m.onnx")
+    assert "must be int64" in refusal("run", "m.onnx", "--input", "floats.npy")
+    assert "not one of ONNX's tensors" in refusal("run", "m.onnx", "--input", "bad.pb")
+    assert "no valid element type" in refusal("run", "m.onnx", "--input", "empty.pb")
+
+
+@pytest.mark.slow
+def test_quantize_reports_and_saves(output, refusal):
+    weight, x = (np.random.default_rng(0).standard_normal(shape, "float32") for shape in ((96, 64), (5, 96)))
+    onnx.save(written("(float[n, 96] x) => (y) { y = MatMul(x, w) }", w=weight), "dense.onnx")
+    np.save("x.npy", x)
+    assert re.search(
+        r"int4 +\d\.\d\d% +\d\.\d\d%", output("quantize", "dense.onnx", "--weights", "int4", "--input", "x.npy")
+    )
+    np.testing.assert_allclose(driver.load("dense-int4.treadle")(x[:2]), x[:2] @ weight, atol=4)
+    report = json.loads(output("quantize", "dense.onnx", "--calibration", "x.npy", "--json"))
+    assert report["file"] == "dense-int8.treadle" and 0 < report["layers"][-1]["result"] < 0.02
+    assert "x.npy" in refusal("quantize", "dense.onnx", "--calibration", "x.npy", "-o", "x.npy")
+    assert "compiled already" in refusal("quantize", "dense-int8.treadle")

@@ -140,7 +140,20 @@ def test_rounding_that_the_model_magnifies_is_no_fault(check):
     weight = RNG.standard_normal((48, 48), np.float32) * 0.8
     report = check(written(f"(float[4, 48] x0) => (float[4, 48] x60) {{ {layers} }}", w=weight), "--json")
     assert report["outputs"][0]["error"] > 1e-2
-    assert all(kernel["ok"] for kernel in report["kernels"])
+    assert all(kernel["ok"] for kernel in report["kernels"]) and not report["outputs_agree"]
+
+
+def test_the_place_that_magnifies_is_named(tmp_path, capsys):
+    # The second product takes differences of nearly equal numbers, so the first's rounding is most of its result.
+    text = "(float[8, 512] x) => (float[8, 8] y) { p = MatMul(x, w) q = MatMul(p, cancel) y = MatMul(q, v) }"
+    half = RNG.standard_normal((512, 64), np.float32)
+    weights = {"w": np.hstack([half, half * np.float32(1 + 2e-6)]), "v": RNG.standard_normal((64, 8), np.float32)}
+    cancel = np.vstack([np.eye(64), -np.eye(64)]).astype(np.float32) * 1e6
+    onnx.save(written(text, cancel=cancel, **weights), tmp_path / "m.onnx")
+    main(["check", str(tmp_path / "m.onnx"), "--reference", "onnx"])
+    report = capsys.readouterr().out
+    assert report.startswith("The outputs differ") and "agrees" not in report
+    assert re.search(r"The difference grows most, from \S+e-0[67] to \S+, .* comes from MatMul\(q\)", report)
 
 
 def test_outputs_that_are_inputs_or_constants_and_sums_that_cancel(check):

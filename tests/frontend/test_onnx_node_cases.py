@@ -1,6 +1,6 @@
-"""ONNX's own node cases, through the backend: one for each operator. `benchmarks/onnx_node_cases.py` runs them all."""
+"""ONNX's own node cases, through the backend, as `benchmarks/onnx_node_cases.py` runs them."""
 
-import random
+import re
 import runpy
 from pathlib import Path
 
@@ -14,7 +14,12 @@ import treadle as td
 from treadle import onnx_backend
 
 ROOT = Path(__file__).parents[2]
-PARTS = 8
+PARTS = 32
+REFUSED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_dequantizepacked_iq4_nl_float16",
+    "test_dequantizepacked_mxfp4",
+}
 X = np.arange(6, dtype="float32").reshape(2, 3)
 
 
@@ -23,21 +28,22 @@ def runner():
     return runpy.run_path(str(ROOT / "benchmarks" / "onnx_node_cases.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
-def test_a_case_of_every_operator_passes(runner, part):
-    by_operator = {}
-    for case in runner["cases"]():
-        if "expanded" not in case.name:
-            by_operator.setdefault(case.operators[0], []).append(case)
+def test_every_case_passes_but_those_that_are_listed(runner, part):
     outcomes, failures = runner["Outcome"], {}
-    for operator in sorted(by_operator)[part::PARTS]:
-        for case in random.Random(operator).sample(by_operator[operator], len(by_operator[operator])):
-            outcome, reason = runner["run"](case)
-            if outcome is not outcomes.UNSUPPORTED:
-                break
-        if outcome not in (outcomes.PASSED, outcomes.SPECIALISED, outcomes.ROUNDING):
+    for case in runner["cases"]()[part::PARTS]:
+        outcome, reason = runner["run"](case)
+        passing = (outcomes.PASSED, outcomes.SPECIALISED, outcomes.ROUNDING)
+        if outcome not in ((outcomes.UNSUPPORTED,) if case.name in REFUSED else passing):
             failures[case.name] = f"{outcome}: {reason}"
     assert not failures
+
+
+def test_the_lists_leave_the_share_that_the_readme_claims(runner):
+    (claimed,) = re.findall(r"(\d+)% of ONNX's node tests pass", (ROOT / "README.md").read_text())
+    names = {case.name for case in runner["cases"]()}
+    assert 100 * len(names - REFUSED - set(runner["rounding_misses"]())) >= int(claimed) * len(names)
 
 
 def test_each_listed_rounding_miss_is_one(runner):

@@ -8,7 +8,7 @@ from support.onnx_models import Fixed, single
 
 import treadle as td
 
-pytestmark = pytest.mark.skipif(not bochs.is_available(), reason="needs Bochs 3 and a C compiler")
+pytestmark = [pytest.mark.bochs, pytest.mark.skipif(not bochs.is_available(), reason="needs Bochs 3 and a C compiler")]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import NoReturn
 
-from treadle.cli import bench, cache, chat, check, compile, demo, explore, export, run, show, tune
+from treadle.cli import bench, cache, chat, check, compile, demo, explore, export, info, quantize, run, show, tune
 from treadle.cli.flags import add_general_flags, add_model_flags
 from treadle.cli.terminal import UsageError
 
@@ -25,11 +25,13 @@ def make_parser() -> ArgumentParser:
         sub.set_defaults(action=action)
         for add_flags in flag_adders:
             add_flags(sub)
-        if action not in (cache.cache, chat.chat):
-            add_general_flags(sub, several_targets=action in (compile.compile, export.export))
+        if action not in (cache.cache, chat.chat, info.info):
+            add_general_flags(sub, several_targets=action in (compile.compile, export.export, quantize.quantize))
 
+    command(info.info, info.add_flags)
     command(run.run, add_model_flags, run.add_flags)
     command(compile.compile, add_model_flags, compile.add_flags)
+    command(quantize.quantize, add_model_flags, quantize.add_flags)
     command(bench.bench, add_model_flags, bench.add_flags)
     command(show.show, add_model_flags, show.add_flags)
     command(explore.explore, add_model_flags, explore.add_flags)

@@ -1,4 +1,4 @@
-"""Reading and writing NumPy's `.npy` and `.npz` files.
+"""Reading and writing NumPy's `.npy` and `.npz` files, and reading ONNX's `.pb`.
 
 An `.npz` file goes through `zipfile`, because `numpy.savez` and `numpy.load` mistake names such as "file" and "x.npy".
 """
@@ -41,6 +41,25 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
         raise InputError(
             f"{path} is not an .npy or .npz file of numbers ({reason}); make one with numpy.save or numpy.savez"
         ) from None
+
+
+def read_tensor(path: Path) -> tuple[str, np.ndarray]:
+    """The name, which may be empty, and the array of one of ONNX's `.pb` files."""
+    from google.protobuf.message import DecodeError  # these load onnx, which a cached model does without
+    from onnx import TensorProto
+
+    from treadle.frontend.onnx.files import decode_tensor, dtype_of
+
+    try:
+        tensor = TensorProto.FromString(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except DecodeError as error:
+        raise InputError(f"{path} is not one of ONNX's tensors ({error})") from None
+    if tensor.data_location == TensorProto.EXTERNAL:
+        raise InputError(f"{path} keeps its data in another file; save the tensor whole")
+    dtype_of(tensor.data_type, what := f"the tensor in {path}")
+    return str(tensor.name), decode_tensor(tensor, what)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:

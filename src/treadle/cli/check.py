@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING, Any
 
 from treadle.cli.flags import finite
 from treadle.cli.loading import load_to_run, require_source
-from treadle.cli.terminal import print_json, print_table, printable
+from treadle.cli.terminal import for_json, print_json, print_table, printable
 from treadle.errors import TreadleError
 
 if TYPE_CHECKING:
@@ -58,15 +57,30 @@ def _print(findings: Findings) -> None:
         print(*map(printable, _describe(findings.model, found, reference)), sep="\n")
         return
     compared = {name: verdict for name, verdict in findings.kernels.items() if verdict.tensor is not None}
-    print(f"The model agrees with {reference}. Compared: {len(compared)} of {len(findings.kernels)} kernels", end="")
+    if findings.outputs_agree:
+        print(f"The model agrees with {reference}.", end=" ")
+    else:
+        print(*map(printable, _describe_magnifier(findings, reference)), sep="\n")
+    print(f"Compared: {len(compared)} of {len(findings.kernels)} kernels", end="")
     print("." if len(compared) == len(findings.kernels) else "; the others count with the tensors that follow them.")
     errors = {name: verdict.difference.error for name, verdict in compared.items()}
     worst = max(errors, key=errors.__getitem__, default=None)
     rows = [] if worst is None else [("largest error", f"{errors[worst]:.1e}", f"in kernel {worst}")]
     rows += (("output", f"{verdict.difference.error:.1e}", name) for name, verdict in findings.outputs.items())
     print_table(rows)
-    if not all(verdict.agrees for verdict in findings.outputs.values()):
-        print("An output is further off than any one kernel: on this input, the model magnifies rounding.")
+
+
+def _describe_magnifier(findings: Findings, reference: str) -> list[str]:
+    error = max(verdict.difference.error for verdict in findings.outputs.values())
+    lines = [
+        f"The outputs differ from those of {reference}, by up to {error:.1e} of their largest element.",
+        "Each kernel is right on its own inputs: on this input, the model magnifies rounding.",
+    ]
+    if found := findings.magnifier:
+        nodes = ", ".join(findings.model.kernels[found.kernel].nodes) or "no node"
+        growth = f"from {found.before:.1e} to {found.after:.1e}"
+        lines.append(f"The difference grows most, {growth}, in kernel {found.kernel}, which comes from {nodes}.")
+    return lines
 
 
 def _describe(model: Model, found: Divergence, reference: str) -> list[str]:
@@ -93,24 +107,21 @@ def _describe(model: Model, found: Divergence, reference: str) -> list[str]:
     return lines
 
 
-def _number(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def _as_json(findings: Findings) -> dict[str, Any]:
     def verdict_as_json(verdict: Verdict) -> dict[str, Any]:
         if verdict.tensor is None:
             return {"tensor": None, "error": None, "ok": None}
-        return {"tensor": verdict.tensor, "error": _number(verdict.difference.error), "ok": verdict.agrees}
+        return {"tensor": verdict.tensor, "error": for_json(verdict.difference.error), "ok": verdict.agrees}
 
     def divergence_as_json(found: Divergence) -> dict[str, Any]:
         place = {"kernel": found.kernel, "node": found.node, "op_type": found.op_type, "tensor": found.tensor}
-        worst = {key: _number(value) for key, value in vars(found.difference).items()}
+        worst = {key: for_json(value) for key, value in vars(found.difference).items()}
         return {**place, "isolated": found.is_isolated, "tolerance": found.tolerance, **worst}
 
     return {
         "ok": findings.divergence is None,
+        "outputs_agree": findings.outputs_agree,
+        "magnifier": findings.magnifier and {key: for_json(x) for key, x in findings.magnifier._asdict().items()},
         "reference": findings.reference,
         "drawn": findings.drawn,
         "divergence": findings.divergence and divergence_as_json(findings.divergence),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from treadle import dtype as dt
-from treadle.cli.arrays import read_arrays
+from treadle.cli.arrays import read_arrays, read_tensor
 from treadle.cli.flags import InputFile
 from treadle.driver import Model
 from treadle.errors import InputError
@@ -14,7 +14,7 @@ GUESSED_BATCH, GUESSED_SIZE = 1, 32
 
 
 def read_feeds(files: Sequence[InputFile], input_names: Callable[[], Sequence[str]]) -> dict[str, np.ndarray]:
-    """An array with no name is for the input that its file is named after, or else for the only one that is left."""
+    """An array with no name is for the input that its file names or is named after, or else for the only one left."""
     feeds: dict[str, np.ndarray] = {}
     unnamed = []
 
@@ -24,7 +24,9 @@ def read_feeds(files: Sequence[InputFile], input_names: Callable[[], Sequence[st
         feeds.update(arrays)
 
     for file in files:
-        contents = read_arrays(file.path)
+        own_name, contents = (
+            read_tensor(file.path) if file.path.suffix.lower() == ".pb" else ("", read_arrays(file.path))
+        )
         if isinstance(contents, dict):
             if file.name is not None:
                 raise InputError(f"{file.path} is an .npz file, which has its own names; leave out {file.name}=")
@@ -32,14 +34,21 @@ def read_feeds(files: Sequence[InputFile], input_names: Callable[[], Sequence[st
         elif file.name is not None:
             add({file.name: contents}, file)
         else:
-            unnamed.append((file, contents))
+            unnamed.append((file, own_name, contents))
     names = input_names() if unnamed else ()
-    for file, array in sorted(unnamed, key=lambda pair: pair[0].path.stem not in names):
-        candidates = [file.path.stem] if file.path.stem in names else [name for name in names if name not in feeds]
+    meant = [(file, _meant_for(file, own_name, names), array) for file, own_name, array in unnamed]
+    for file, name, array in sorted(meant, key=lambda each: each[1] is None):
+        candidates = [name] if name is not None else [name for name in names if name not in feeds]
         if len(candidates) != 1:
             raise InputError(f"say which of the inputs {names} {file.path} is for, as in --input NAME={file.path}")
         add({candidates[0]: array}, file)
     return feeds
+
+
+def _meant_for(file: InputFile, own_name: str, names: Sequence[str]) -> str | None:
+    """ONNX's test data numbers its files, as in input_0.pb."""
+    numbered = {f"input_{number}.pb": name for number, name in enumerate(names)}
+    return next((name for name in (own_name, file.path.stem) if name in names), numbered.get(file.path.name))
 
 
 def random_feeds(model: Model, shapes: Mapping[str, Sequence[int]], guess_sizes: bool = False) -> dict[str, np.ndarray]:

@@ -20,7 +20,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="an .npz file with arrays under the inputs' names, or one array as [NAME=]X.npy; may be repeated",
+        help="an .npz file with arrays under the inputs' names, or one array as [NAME=]X.npy or X.pb; may be repeated",
     )
     parser.add_argument(
         "--shape",

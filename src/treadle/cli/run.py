@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from treadle.cli.arrays import write_arrays
-from treadle.cli.loading import load
+from treadle.cli.loading import load, load_to_run, require_inputs
 from treadle.cli.outputs import is_stdout, require_output
 from treadle.cli.terminal import print_json, print_table
-from treadle.errors import InputError
 
 SHOWN_ELEMENTS = 6
 
@@ -18,16 +17,15 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, metavar="OUT.npz", help="where to save the outputs; an .npy file takes one"
     )
+    parser.add_argument("--random", action="store_true", help="make up the inputs that --input does not give")
 
 
 def run(options: Namespace) -> None:
     """Compile a model, run it once, and print or save its outputs."""
     if options.output:
         require_output(options.output, options)
-    model, feeds = load(options)
-    if model.inputs and not options.input:
-        names = [parameter.name for parameter in model.inputs]
-        raise InputError(f"the model needs the inputs {names}; give them with --input FEEDS.npz")
+    model, feeds = load_to_run(options, fill_in=True) if options.random else load(options, will_run=True)
+    require_inputs([parameter.name for parameter in model.inputs], feeds)
     outputs = model.run(feeds)
     if options.output:
         require_output(options.output, options, model._sources)

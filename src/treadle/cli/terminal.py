@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import os
 import sys
 import time
@@ -67,6 +68,11 @@ def _rendered(renderable: RenderableType, **options: Any) -> str:
         console.width = sys.maxsize
     console.print(renderable, **options)
     return file.getvalue()
+
+
+def for_json(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_json(data: Any) -> None:

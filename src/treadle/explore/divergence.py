@@ -20,6 +20,7 @@ from treadle import driver
 from treadle.driver.replacement import replace_outputs
 from treadle.errors import TreadleError
 from treadle.explore.agreement import NO_DIFFERENCE, Difference, arrangements, difference, is_float, magnitude
+from treadle.explore.magnifying import Magnifier, find_magnifier
 from treadle.explore.pairing import Pair, SourceGraph, kernels_of, pair_results
 from treadle.explore.reference import Arrays, Reference
 from treadle.frontend.onnx.ordering import label, names_read
@@ -76,6 +77,11 @@ class Findings:
     outputs: Mapping[str, Verdict]
     divergence: Divergence | None
     drawn: tuple[str, ...] = ()
+    magnifier: Magnifier | None = None
+
+    @property
+    def outputs_agree(self) -> bool:
+        return all(verdict.agrees for verdict in self.outputs.values())
 
 
 def find_divergence(
@@ -131,6 +137,7 @@ class _Search:
         self._pairs = [part for pair in self._pairs for part in self._parts(pair, expected)]
         verdicts = [self._adopt(pair, expected) for pair in self._pairs]
         overall = final = self._judge_outputs(outputs, expected)
+        magnifier = self._magnifier(verdicts, [verdict for verdict in overall.values() if not verdict.agrees])
         if not all(verdict.agrees for verdict in (*verdicts, *overall.values())):
             expected = self._reference.run(names, {**self._feeds, **self._ours})
             verdicts = [self._judge_again(*each, expected) for each in zip(self._pairs, verdicts)]
@@ -140,7 +147,18 @@ class _Search:
         for verdict in sorted(verdicts, key=lambda each: (each.tensor is not None, each.difference.error)):
             if verdict.binding and isinstance(verdict.binding.call, KernelCall):
                 kernels[verdict.binding.call.kernel] = verdict
-        return Findings(self._model, self._reference.engine, kernels, overall, self._explain(wrong) if wrong else None)
+        divergence = self._explain(wrong) if wrong else None
+        return Findings(self._model, self._reference.engine, kernels, overall, divergence, magnifier=magnifier)
+
+    def _magnifier(self, verdicts: Sequence[Verdict], far_outputs: Sequence[Verdict]) -> Magnifier | None:
+        """The `verdicts` are against the reference's own run, so each has all the differences before it."""
+        if not far_outputs:
+            return None
+        compared = (
+            each for each in sorted(verdicts, key=lambda each: each.difference.error) if each.tensor is not None
+        )
+        errors = {each.binding: each.difference.error for each in compared if each.binding}
+        return find_magnifier(self._graph, errors, min(each.tolerance for each in far_outputs))
 
     def _parts(self, pair: Pair, expected: Arrays) -> list[Pair]:
         """A result that is several nodes' side by side, as a query, a key and a value are, is judged part by part."""

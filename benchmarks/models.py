@@ -15,6 +15,7 @@ NAMES = (
     *CORE, *(f"{name}_batch8" for name in CORE), "distilgpt2_token",
     "distilgpt2", "whisper_encoder", "whisper_decoder", "piper", "detr", "tagger", "unet",
     "minilm_int8", "resnet50_int8", "resnet50_int7", "mobilenetv2_int8",
+    "minilm_fused", "minilm_fused_int8", "minilm_extended", "minilm_int8_extended", "resnet50_extended",
 )  # fmt: skip
 FOLDER = Path(__file__).parent / "models"
 DOWNLOADS = {
@@ -24,6 +25,8 @@ DOWNLOADS = {
 }
 QUANTIZED = {"resnet50_int8": "resnet50", "resnet50_int7": "resnet50", "mobilenetv2_int8": "mobilenetv2"}
 """Made from these by ONNX Runtime's static quantiser. "int7" is int8 with its `reduce_range`."""
+REWRITTEN = ("_fused", "_fused_int8", "_extended")
+"""How the names end of the files that ONNX Runtime's tools have filled with its own operators."""
 TOKENS, PADDING = 128, 9
 
 
@@ -51,6 +54,8 @@ def feeds_for(name: str) -> dict[str, np.ndarray]:
 
     if name.endswith("_batch8"):
         return {key: array.repeat(8, 0) for key, array in feeds_for(name.removesuffix("_batch8")).items()}
+    if name.endswith(REWRITTEN):
+        return feeds_for(name.partition("_")[0])
     match name:
         case "minilm" | "minilm_int8" | "bert":
             ids, mask = tokens(TOKENS), (np.arange(TOKENS) < TOKENS - PADDING).astype(np.int64)[None]
@@ -82,6 +87,11 @@ def _write_model(name: str, path: Path) -> None:
         shutil.copyfile(hf_hub_download(*DOWNLOADS[network]), path)
     elif name in QUANTIZED:
         quantize_statically(fetch(QUANTIZED[name], path.parent), feeds_for(name), path, name.endswith("int7"))
+    elif name.endswith(REWRITTEN):
+        source, _, tool = name.rpartition("_")
+        {"fused": _fuse, "int8": _quantize_dynamically, "extended": _save_session}[tool](
+            fetch(source, path.parent), path
+        )
     else:
         import networks
 
@@ -95,6 +105,30 @@ def quantize_statically(source: Path, feeds: dict[str, np.ndarray], path: Path, 
     samples = iter([feeds])
     reader = SimpleNamespace(get_next=lambda: next(samples, None))
     quantize_static(source, path, reader, per_channel=True, reduce_range=reduce_range, activation_type=QuantType.QUInt8)
+
+
+def _fuse(source: Path, path: Path) -> None:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(str(source), "bert").save_model_to_file(str(path))
+
+
+def _quantize_dynamically(source: Path, path: Path) -> None:
+    """ONNX's shape inference stops at ONNX Runtime's operators, so the quantiser is told the type after them."""
+    from onnx import TensorProto
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(source, path, extra_options={"DefaultTensorType": TensorProto.FLOAT})
+
+
+def _save_session(source: Path, path: Path) -> None:
+    """At the highest level whose result does not depend on the CPU."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path)
+    onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
 def main() -> None:

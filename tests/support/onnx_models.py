@@ -37,6 +37,13 @@ def single(op_type, *inputs, opset=20, results=1, **attributes):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feeds
 
 
+def extension(op_type, *inputs, **attributes):
+    """The same for one of ONNX Runtime's own operators."""
+    model, feeds = single(op_type, *inputs, domain="com.microsoft", **attributes)
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    return model, feeds
+
+
 def written(text, opset=20, **initializers):
     """A model from a graph in ONNX's text syntax, less its name."""
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> graph {text}')

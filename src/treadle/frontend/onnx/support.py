@@ -58,4 +58,6 @@ def require_supported(model: ModelFile, nodes: Sequence[NodeProto], opset: int |
         raise UnsupportedError(f"with its functions expanded the model has {total} nodes; the limit is {MOST_NODES}")
     if missing:
         advice = "Define them with register_onnx_op, or compile the part before them by naming its tensors in outputs."
+        if any(name.startswith("com.microsoft.nchwc.") for name in missing):
+            advice = "ONNX Runtime laid this file out for one CPU. Use the original, or save it at ORT_ENABLE_EXTENDED."
         raise missing_operators(missing, advice)

@@ -34,7 +34,8 @@ def _within_bounds(node: Node, bounds: Value, batch: Expr, keys: Expr) -> Value:
         raise UnsupportedError("a mask of 3 * batch + 2 offsets into packed sequences is not supported")
     count = 2 if equal(bounds.shape[0], batch * 2) else 1
     bounds = emit("minimum", graph.cast(graph.shaped(bounds, [batch * count]), dt.INDEX), graph.scalar(keys))
-    parts = split(graph, emit("checked_lengths", bounds, longest=keys), 0, [batch] * count)
+    bounds = emit("checked_lengths", bounds, longest=keys)
+    parts = split(graph, bounds, 0, [batch, batch]) if count == 2 else [bounds]
     end, *start = (graph.respell(x, (batch, ONE, ONE, ONE)) for x in parts)
     before_end = emit("less", places, end)
     return emit("logical_and", before_end, emit("greater_equal", places, *start)) if start else before_end

@@ -30,7 +30,7 @@ def _rank(bits: Any, width: int) -> Any:
 
 
 def node_table(features: np.ndarray, children: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-    """A node goes to the second of its `children` if its feature is from low to high, and else, or if NaN, the first."""
+    """A node goes to the second of its `children` if its feature is from low to high, which NaN never is."""
     width, is_empty = 8 * lows.itemsize, ~(lows <= highs)
     ends = np.where(lows == 0, -0.0, lows), np.where(highs == 0, 0.0, highs)
     low, high = (_rank(end.view(f"int{width}"), width) for end in ends)
@@ -77,11 +77,12 @@ def _leaves_reached(x: Tensor, roots: Tensor, nodes: Tensor, first_leaf: Expr, d
     with code.unrolled("tree", width) as tree:
         code.store(places[tree], roots[(*code.row[1:], tree)])
     level, bits = code.local("level", ZERO), dt.BITS[x.dtype]
-    with code.repeat((level < depth) & (reduce(minimum, (places[tree] for tree in range(width))) < first_leaf)):
+    current: list[Expr] = [places[tree] for tree in range(width)]
+    with code.repeat((level < depth) & (reduce(minimum, current) < first_leaf)):
         with code.unrolled("tree", width) as tree:
             node = code.let("node", places[tree])
             value = reinterpret(x[code.row[0], as_index(nodes[node, _FEATURE])], f"int{bits}")
-            rank = _rank(code.let("value", value), bits).astype(nodes.dtype)
+            rank = _rank(value, bits).astype(nodes.dtype)
             is_inside = rank - nodes[node, _LOW] <= nodes[node, _SPAN]
             code.store(places[tree], nodes[node, _OUTSIDE + is_inside.astype(dt.INDEX)])
         code.store(level, level + 1)

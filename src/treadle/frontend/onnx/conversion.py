@@ -11,7 +11,7 @@ from treadle.frontend.onnx.buffers import with_state
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.functions import default_opset
 from treadle.frontend.onnx.inputs import parameters
-from treadle.frontend.onnx.ml.labels import with_label_indices
+from treadle.frontend.onnx.ml.labels import label_tables, with_label_indices
 from treadle.frontend.onnx.ordering import names_read, needed, producers_of
 from treadle.frontend.onnx.scope import Scope
 from treadle.frontend.onnx.support import MOST_NODES, require_supported
@@ -52,7 +52,8 @@ def convert(
     params = parameters(inputs, shapes)
     used = {*outputs, *(name for node in nodes for name in names_read(node))}
     values: dict[str, Value | None] = {param.name: param for param in params}
-    values |= {name: model.initializer(position) for name, position in initializers.items() if name in used}
+    values |= label_tables(graph.initializer, nodes)
+    values |= {name: model.initializer(at) for name, at in initializers.items() if name in used and name not in values}
     emitter, tensors = Emitter(params), []
     scope = Scope(model, emitter, opset, ChainMap(values))
     results = with_label_indices(outputs, scope.convert(nodes, outputs))

@@ -16,6 +16,7 @@ from treadle.frontend.onnx.custom import definition_of
 from treadle.frontend.onnx.files import ModelFile
 from treadle.frontend.onnx.functions import default_opset, instantiated, standard_body
 from treadle.frontend.onnx.kernels import call_definition
+from treadle.frontend.onnx.ml.labels import StringLabels, on_indices
 from treadle.frontend.onnx.narrow_integers import NARROW_READERS, refuse_narrow
 from treadle.frontend.onnx.node import CONVERTERS, InvalidOperands, Node, extension_of
 from treadle.frontend.onnx.ordering import label, names_read, needed, producers_of
@@ -94,6 +95,9 @@ class Scope:
             return _by_name(proto, call_definition(definition, proto, inputs, self.graph, self.model), used)
         if function := self.model.function(proto):
             return self._call(function, proto, inputs, used, self.alias)
+        if inputs and isinstance(inputs[0], StringLabels) and (moving := on_indices(proto)):
+            moved = self._standard(moving, [inputs[0].indices, *inputs[1:]], used)
+            return {name: StringLabels(indices) for name, indices in moved.items()}
         dtype = inputs[0].dtype if proto.op_type in _WIDENED and inputs and inputs[0] else None
         if dtype is None or not dt.is_half(dtype):
             return self._standard(proto, inputs, used)

@@ -1,7 +1,7 @@
 """The rule for a tree ensemble: a block that walks a bundle of trees, and a reduction over the leaves that it finds."""
 
 from treadle.ir.expr import static
-from treadle.ir.stmt import AxisKind, While
+from treadle.ir.stmt import AxisKind, Block, While
 from treadle.ir.visit import walk
 from treadle.schedules.context import Context, block_loads, size
 from treadle.schedules.steps.outline import name_result, section, split
@@ -15,14 +15,18 @@ _STATEMENTS_IN_WALK = 30
 _MOST_VECTORS = 4
 
 
+def _is_search(block: Block) -> bool:
+    return len(block.axes) == 3 and any(isinstance(stmt, While) for stmt in walk(block.body))
+
+
 def _walks(ctx: Context, handle: BlockRV) -> BlockRV | None:
     """The searching block whose results, [rows, forests, bundles, trees], this one takes as indices."""
     block = ctx.block(handle)
     spatial, summed = ([axis.var for axis in block.axes_of(kind)] for kind in (AxisKind.SPATIAL, AxisKind.REDUCE))
     for load in block_loads(block) if (len(spatial), len(summed)) == (3, 2) else ():
-        is_leaf = len(load.indices) == 4 and all(a is b for a, b in zip(load.indices, (*spatial[:2], *summed)))
-        if is_leaf and (found := ctx.producer(load.buffer, handle)) and len(ctx.block(found).axes) == 3:
-            return found if any(isinstance(stmt, While) for stmt in walk(ctx.block(found).body)) else None
+        if len(load.indices) == 4 and all(a is b for a, b in zip(load.indices, (*spatial[:2], *summed))):
+            writers = (other for other in ctx.pending if load.buffer in ctx.outputs(other))
+            return next((other for other in writers if _is_search(ctx.block(other))), None)
     return None
 
 

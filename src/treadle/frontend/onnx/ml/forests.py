@@ -145,7 +145,7 @@ def _only_targets(votes: Votes, leaves: int) -> np.ndarray:
 
 
 def _survey(children: np.ndarray, leaf_targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each node, its longest path and the one target below it. It works up from the leaves, so a cycle is left over."""
+    """Each node's longest path and the one target below it. Working up from the leaves never reaches a cycle."""
     branches, count = len(children), len(children) + len(leaf_targets)
     parents = (np.argsort(children, axis=None) // 2).tolist()
     starts = [0, *np.bincount(children.reshape(-1), minlength=count).cumsum().tolist()]

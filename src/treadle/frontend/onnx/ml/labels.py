@@ -1,6 +1,9 @@
 """A classifier's labels. Where they are strings, the model gives their indices, under a name that says so."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
 
 from treadle.errors import ModelError, TreadleError, UnsupportedError
 from treadle.frontend.builder.containers import Container
@@ -38,6 +41,23 @@ class Classes:
 
     def best(self, scores: Value) -> Value:
         return self.at(self._node.emit("argmax", scores, axis=1))
+
+
+def label_tables(initializers: Iterable[TensorProto], nodes: Sequence[NodeProto]) -> dict[str, Value]:
+    """The vectors of strings from which a classifier that is spelled in ordinary operators picks its label."""
+    picked = {name for node in nodes if node.op_type == "ArrayFeatureExtractor" for name in node.input[:1]}
+    return {
+        each.name: StringLabels(Constant.of(np.arange(len(each.string_data))))
+        for each in initializers
+        if each.name in picked and each.data_type == TensorProto.STRING and each.dims == [len(each.string_data)]
+    }
+
+
+def on_indices(node: NodeProto) -> NodeProto | None:
+    """If the node only moves the strings in its first input, one that moves their indices alike."""
+    if node.op_type == "Cast" and any(each.name == "to" and each.i == TensorProto.STRING for each in node.attribute):
+        return helper.make_node("Identity", node.input, node.output)
+    return node if node.op_type in ("ArrayFeatureExtractor", "Reshape") else None
 
 
 def with_label_indices(names: Sequence[str], values: Sequence[Value]) -> list[tuple[str, Value]]:

@@ -33,7 +33,7 @@ def as_rows(node: Node, x: Value) -> Value:
 
 
 def table(node: Node, name: str, dtype: str, count: int | None = None) -> np.ndarray:
-    """An attribute as a vector, be it a list, a tensor, or a tensor in `<name>_as_tensor`. One that is absent is empty."""
+    """An attribute as a vector, be it a list, a tensor, or a tensor in `<name>_as_tensor`. Empty if it is absent."""
     given = node.attribute(f"{name}_as_tensor") or node.attribute(name, ())
     if isinstance(given, TensorProto):
         given = node.model.constant(given, name).numpy()

@@ -1,4 +1,4 @@
-"""Converters of support vector machines, laid out as in LIBSVM, and of the distances that kernels and neighbours take."""
+"""Converters of support vector machines, laid out as in LIBSVM, and of `CDist`, whose distances they share."""
 
 from itertools import combinations
 

@@ -1,6 +1,6 @@
-"""Time `torch.compile(backend="treadle")` by default and with `freeze=True` against eager torch, as a Markdown table.
+"""Race `torch.compile(backend="treadle")` against Inductor, default against default and frozen against frozen.
 
-Needs the `bench` extra, and Hugging Face. The three take turns, so that drift in the machine's speed hits all alike,
+Needs the `bench` extra, g++ and Hugging Face. All take turns, so that drift in the machine's speed hits them alike,
 and each turn begins with a pause, in which the idle threads of the turn before stop spinning.
 """
 
@@ -11,6 +11,7 @@ import time
 import models
 import networks
 import torch
+import torch._inductor.config
 from engine import median_seconds
 from racing import describe_processor, relative_error
 
@@ -25,12 +26,13 @@ def race(name: str, options: argparse.Namespace) -> list[str]:
     network = networks.build(name.removesuffix("_batch8"), list(feeds)).eval()
     tensors = list(map(torch.from_numpy, feeds.values()))
     torch.compiler.reset()
-    compiled = [
-        torch.compile(network, backend="treadle", fullgraph=True, options={"threads": options.threads, **freezing})
-        for freezing in ({}, {"freeze": True})
-    ]
-    expected = [x.numpy() for x in network(*tensors)]
-    errors = [relative_error([x.numpy() for x in module(*tensors)], expected) for module in compiled for _ in range(2)]
+    expected, compiled, errors = [x.numpy() for x in network(*tensors)], [], []
+    for freeze in (False, True):
+        ours = {"threads": options.threads, "freeze": freeze}
+        for backend, settings in (("treadle", ours), ("inductor", {"freezing": freeze})):
+            compiled.append(torch.compile(network, backend=backend, fullgraph=True, options=settings))
+            with torch._inductor.config.patch(freezing=freeze and backend == "inductor"):  # TorchDynamo reads it too
+                errors += (relative_error([x.numpy() for x in compiled[-1](*tensors)], expected) for _ in range(2))
     if not all(error <= TOLERANCE for error in errors):
         raise SystemExit(f"{name}: the outputs differ from eager torch's by {errors}")
     turns = {module: [] for module in (network, *compiled)}
@@ -38,8 +40,9 @@ def race(name: str, options: argparse.Namespace) -> list[str]:
         for module, seconds in turns.items():
             time.sleep(PAUSE)
             seconds.append(median_seconds(lambda module=module: module(*tensors), options.seconds))
-    eager, default, frozen = times = [1e3 * statistics.median(seconds) for seconds in turns.values()]
-    return [name, *(f"{x:.2f}" for x in (*times, default / frozen, default / eager)), f"{max(errors):.1e}"]
+    eager, *times = [1e3 * statistics.median(seconds) for seconds in turns.values()]
+    pairs = [f"{ours:.1f} | {theirs:.1f} | {ours / theirs:.2f}" for ours, theirs in (times[:2], times[2:])]
+    return [name, f"{eager:.1f}", *pairs, f"{max(errors):.1e}"]
 
 
 def main() -> None:
@@ -57,8 +60,8 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     print(f"{describe_processor()}, {options.threads} threads, medians of {options.rounds} turns.", end=" ")
     print(f"Torch {torch.__version__}.\n")
-    print("| model | eager ms | default ms | frozen ms | default to frozen | default to eager | error |")
-    print("|---" + "|--:" * 6 + "|", flush=True)
+    print("| model | eager ms | default ms | Inductor | ratio | frozen ms | Inductor | ratio | error |")
+    print("|---" + "|--:" * 8 + "|", flush=True)
     with torch.no_grad():
         for name in options.names or models.CORE:
             print("|", " | ".join(race(name, options)), "|", flush=True)

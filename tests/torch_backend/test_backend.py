@@ -200,24 +200,6 @@ def test_graph_breaks_mutations_views_and_strides_are_as_in_eager(models):
     assert len(models) >= 2
 
 
-def test_with_gradients_on_the_answer_is_right_and_backward_is_refused():
-    linear, x = nn.Linear(4, 3), torch.randn(2, 4)
-
-    def function(x):
-        with torch.no_grad():
-            aside = linear(x)
-        return linear(x) + aside, aside
-
-    actual = with_treadle(function)(x)
-    assert_close(actual, function(x))
-    assert [each.requires_grad for each in actual] == [True, False] and torch.is_grad_enabled()
-    with pytest.raises(td.UnsupportedError, match="for inference"):
-        actual[0].sum().backward()
-    with_treadle(lambda y: y.relu_().shape)(y := linear(x))
-    with pytest.raises(td.UnsupportedError, match="for inference"):
-        y.sum().backward()
-
-
 def test_torch_runs_custom_operators_and_draws_the_random_numbers(models):
     @torch.library.custom_op("treadle_tests::twice", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:
@@ -238,9 +220,7 @@ def test_torch_runs_custom_operators_and_draws_the_random_numbers(models):
     assert len(models) == 3
 
 
-def test_an_unsupported_operator_or_option_is_named():
-    with pytest.raises(Exception, match=r"(?s)UnsupportedError.*aten\.lgamma.*aten\.digamma"):
-        with_treadle(lambda x: x.lgamma() + x.digamma())(torch.ones(2))
+def test_an_unknown_option_is_named():
     with pytest.raises(Exception, match="no option 'thread'"):
         with_treadle(lambda x: x + 1, options={"thread": 1})(torch.ones(2))
 

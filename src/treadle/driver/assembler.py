@@ -13,9 +13,9 @@ from treadle.driver.backends import backend_for
 from treadle.driver.manifest import ConstantRecord, KernelRecord, Manifest
 from treadle.driver.progress import Progress, no_progress
 from treadle.driver.scheduling import Scheduler
+from treadle.driver.shared_units import compile_or_share
 from treadle.driver.state import state_record
 from treadle.driver.unit import Job, Packing, Unit
-from treadle.driver.unit_pool import compile_units
 from treadle.driver.weights import WeightStore
 from treadle.ir.equality import fingerprint
 from treadle.ir.graph import Binding, Constant, Graph, KernelCall, Value
@@ -119,7 +119,7 @@ class Assembler:
 
         names = NameSupply(["main", *(unit.record["name"] for _, unit in self._reused.kernels.values())])
         jobs = [Job(names.fresh(group[0]), self._mod[group[0]], *key[1:]) for key, group in groups.items()]
-        compiled = compile_units(jobs, self._scheduler, self._progress)
+        compiled = compile_or_share(jobs, self._scheduler, self._progress)
         return {name: result for group, result in zip(groups.values(), compiled) for name in group}
 
     def _store_weights(self, store: WeightStore) -> tuple[list[KernelRecord], list[Unit]]:

@@ -8,13 +8,13 @@ from torch import fx
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from treadle.errors import InputError
 from treadle.frontend.torch.patches import mark_changed
 from treadle.frontend.torch.support import decompositions
 from treadle.frontend.torch.whole_operators import keep_whole
-from treadle.torch_backend.gradients import for_inference
 from treadle.torch_backend.partition import split
 from treadle.torch_backend.segment import IS_FROZEN, Segment
 
@@ -36,23 +36,35 @@ def compile_graph(
     # AOTAutograd rewrites the graph in functional operators, and itself writes the changes back to the inputs.
     # It skips an input that it is given as its own new value.
     lower = aot_autograd(
-        fw_compiler=partial(_compile_functional, options=chosen, freeze=freeze),
+        inference_compiler=partial(_compile_forward, options=chosen, freeze=freeze, is_inference=True),
+        fw_compiler=partial(_compile_forward, options=chosen, freeze=freeze, is_inference=False),
+        bw_compiler=lambda backward, _: _compile(backward, {}, chosen),
+        partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(core_aten_decompositions()),
     )
-    return for_inference(module, lambda: lower(module, examples))
+    return lower(module, examples)
 
 
-def _compile_functional(module: fx.GraphModule, _: Any, options: Mapping[str, Any], freeze: bool) -> Callable[..., Any]:
+def _compile_forward(
+    module: fx.GraphModule, _: Any, options: Mapping[str, Any], freeze: bool, is_inference: bool
+) -> Callable[..., Any]:
+    """Where there will be gradients, a weight that gets one is not frozen, and torch alone changes the inputs."""
     facts: Any = TracingContext.get().fw_metadata
     weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices) if freeze else ()
     placeholders = module.graph.find_nodes(op="placeholder")
     for position, node in enumerate(placeholders):
-        node.meta[IS_FROZEN] = position in weights
+        node.meta[IS_FROZEN] = position in weights and (is_inference or not facts.input_info[position].requires_grad)
     results: Any = module.graph.output_node().args[0]
     changes = {  # the changed inputs' new values are the first results, unless tokens of effects come before them
         placeholders[position]: result
         for position, result in zip(facts.mutated_inp_runtime_indices, results)
-        if not (facts.tokens or facts.input_info[position].mutates_metadata)
+        if is_inference and not (facts.tokens or facts.input_info[position].mutates_metadata)
     }
+    return _compile(module, changes, options)
+
+
+def _compile(
+    module: fx.GraphModule, changes: Mapping[fx.Node, fx.Node], options: Mapping[str, Any]
+) -> Callable[..., Any]:
     mark_changed(module.graph, list(changes))
     return make_boxed_func(split(module, changes, partial(Segment, options=options)))

@@ -26,6 +26,12 @@ _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_b
 _signature = cache(inspect.signature)
 
 
+class RefusedNodeError(UnsupportedError):
+    """`node` is of the outermost graph that was being converted."""
+
+    node: fx.Node
+
+
 class Scope:
     """What each node has become: a tensor, a number as `scalars` has them, a list of those, or a subgraph."""
 
@@ -52,7 +58,9 @@ class Scope:
                     self.values[node] = self._result(node)
                 except TreadleError as error:
                     # Torch has checked the program, so what an operator refuses is valid, but beyond us.
-                    error = UnsupportedError(*error.args) if isinstance(error, ScriptError) else error
+                    if isinstance(error, ScriptError | UnsupportedError):
+                        error = RefusedNodeError(*error.args)
+                        error.node = node
                     error.args = (f"node {node.name!r} ({node.target}): {error}",)
                     raise error from None
         self.graph.builder.sources = sources

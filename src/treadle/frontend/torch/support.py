@@ -55,16 +55,17 @@ def is_random(node: fx.Node) -> bool:
     return not is_supported(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+def nodes_of(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """With those of its branches and loops."""
     return (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
 
 
-def require_supported(module: fx.GraphModule, is_exempt: Callable[[fx.Node], bool] = lambda _: False) -> None:
-    nodes = [node for node in _nodes(module) if not is_supported(node) and not is_exempt(node)]
+def require_supported(module: fx.GraphModule) -> None:
+    nodes = [node for node in nodes_of(module) if not is_supported(node)]
     missing: dict[str, list[str]] = {}
     for node in nodes:
         missing.setdefault(str(node.target), []).append(node.name)
-    advice = ["Write them in other operators, or leave them to torch: use torch.compile and torch.compiler.disable."]
+    advice = ["Write them in other operators, or use torch.compile, which leaves them to torch."]
     if any(map(is_random, nodes)):
         advice.insert(
             0, "A compiled model draws no random numbers: pass them in, or call eval() if they are dropout's."

@@ -21,6 +21,11 @@ def require_dense(tensor: torch.Tensor, what: str) -> None:
         raise UnsupportedError(f"{what} is sparse or nested, but only dense tensors are supported")
 
 
+def is_representable(tensor: torch.Tensor) -> bool:
+    """As one of Treadle's, or a complex one as two."""
+    return tensor.layout == torch.strided and not tensor.is_nested and tensor.dtype.to_real() in _DTYPES
+
+
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().resolve_neg()
     if tensor.dtype is torch.bfloat16:  # which NumPy's DLPack does not know
@@ -41,7 +46,7 @@ def constant_of(tensor: torch.Tensor, name: str) -> Constant:
     dtype_of(tensor.dtype, what)
     if tensor.is_meta or type(tensor.detach()) is not torch.Tensor:
         raise UnsupportedError(f"{what} has no elements to read: it is a {type(tensor).__name__} on {tensor.device}")
-    return Constant.of(to_array(tensor.detach().to("cpu", copy=True)), name)
+    return Constant.of(to_array(tensor.detach().cpu()), name)
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

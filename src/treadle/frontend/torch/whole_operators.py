@@ -5,11 +5,14 @@ Its nearest-neighbour interpolation picks other pixels than in eager mode, and i
 
 import inspect
 from collections.abc import Callable
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from treadle.frontend.torch.node import Node, converts
 from treadle.frontend.torch.products import attention
@@ -24,11 +27,27 @@ def _resized_example(x: Tensor, shape: list[int], order: list[int], _scales: lis
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
+def _nearest_in_torch(name: str, x: Tensor, shape: list[int], order: list[int], scales: list[float]) -> Tensor:
+    resized = getattr(torch.ops.aten, f"{name}{x.ndim - 2}d")(x, shape[2:], *scales)
+    return _resized_example(x, shape, order, scales).copy_(resized)
+
+
+def _keep_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.sizes, ctx.scales = (output.shape[2:], inputs[0].shape), inputs[3]
+
+
+def _nearest_gradient(name: str, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    backward = getattr(torch.ops.aten, f"{name}{gradient.ndim - 2}d_backward")
+    return backward(gradient, *ctx.sizes, *ctx.scales), None, None, None
+
+
 _LIBRARY = torch.library.Library("treadle", "FRAGMENT")
 _LIBRARY.define("attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, bool gqa) -> Tensor")
-for _name in _NEAREST.values():
+for _name, _torchs in zip(_NEAREST.values(), ("upsample_nearest", "_upsample_nearest_exact")):
     _LIBRARY.define(f"{_name}(Tensor x, SymInt[] shape, int[] order, float[] scales) -> Tensor")
+    _LIBRARY.impl(_name, partial(_nearest_in_torch, _torchs), "CPU")
     torch.library.register_fake(f"treadle::{_name}", _resized_example)
+    torch.library.register_autograd(f"treadle::{_name}", partial(_nearest_gradient, _torchs), setup_context=_keep_sizes)
 
 
 whole_attention = torch.ops.treadle.attention
@@ -39,7 +58,22 @@ def _in_torch(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: A
     return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=gqa)
 
 
+def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
+
+
+def _attention_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Those of torch's plain spelling, which computes the scores again and so keeps none."""
+    needs = ctx.needs_input_grad
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        args = [x.detach().requires_grad_() if needed else x for x, needed in zip(ctx.saved_tensors, needs)]
+        found = iter(torch.autograd.grad(_in_torch(*args, *ctx.options), list(compress(args, needs)), gradient))
+    return tuple(next(found) if needed else None for needed in needs)
+
+
 _LIBRARY.impl("attention", _in_torch, "CPU")
+torch.library.register_autograd("treadle::attention", _attention_gradients, setup_context=_keep_arguments)
 
 
 @converts("treadle::attention")

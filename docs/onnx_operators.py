@@ -1,11 +1,13 @@
 """Write onnx-operators.md, from the importer's converters and the schemas of the installed `onnx`."""
 
+import textwrap
 from pathlib import Path
 
 import onnx
 
 from treadle.frontend.onnx.functions import NEWEST_OPSET, OLDEST_OPSET, has_standard_body
-from treadle.frontend.onnx.node import CONVERTERS
+from treadle.frontend.onnx.microsoft.domain import DOMAIN
+from treadle.frontend.onnx.node import CONVERTERS, extensions_in
 from treadle.frontend.onnx.support import load_converters
 
 PAGE = Path(__file__).with_name("onnx-operators.md")
@@ -34,7 +36,13 @@ compiled. [Importing ONNX](onnx.md) has the limits.
 
 | operator | opsets that define it anew | imported |
 |---|---|---|
-{"".join(rows)}"""
+{"".join(rows)}
+## `{DOMAIN}`
+
+These are converted, [within limits](onnx.md#onnx-runtimes-operators).
+
+{textwrap.fill(", ".join(f"`{name}`" for name in extensions_in(DOMAIN)), 120)}
+"""
 
 
 if __name__ == "__main__":

@@ -258,6 +258,16 @@ def test_a_file_for_one_cpu_is_refused_with_advice():
         td.from_onnx(model)
 
 
+def test_a_past_can_be_state():
+    model, _ = extension("MultiHeadAttention", Q, X, X, *[None] * 3, *normal(2, 2, 2, 1, 2), num_heads=2, results=3)
+    with_names(model, in6="..p", in7="..p")
+    module = td.from_onnx(model, state={"out1": "in6", "out2": "in7"})
+    feeds = {"in0": Q, "in1": X, "in2": X, "in6": normal(2, 2, 6, 2), "in7": normal(2, 2, 6, 2)}
+    result, keys, values = td.interpret(module, *feeds.values(), np.array(2))
+    wanted = expected(model, feeds | {name: feeds[name][:, :, :2] for name in ("in6", "in7")})
+    assert_same((result, keys[:, :, :5], values[:, :, :5]), wanted)
+
+
 @pytest.mark.slow
 def test_an_encoder_of_any_batch_and_length():
     shapes = {"words": (9, 32), "places": (40, 32), "gamma": (32,), "qkv": (32, 96), "bias": (96,), "w": (32, 32)}
@@ -293,7 +303,7 @@ def test_a_decoder_from_an_empty_past():
         return *normal(3, 2, new, 32), Fixed(np.ones(96, "float32")), mask, None, *normal(2, 2, 2, held, 16)
 
     model, _ = extension("MultiHeadAttention", *inputs(3, 2), num_heads=2, unidirectional=1, results=3)
-    with_names(model, in0="bs", in1="bs", in2="bs", in4="bt", in6="b.p", in7="b.p")
+    with_names(model, in0="bs", in1="bs", in2="bs", in4="bt", in6="b.pf", in7="b.pf")
     calls = [[x for x in inputs(*sizes) if isinstance(x, np.ndarray)] for sizes in ((20, 0), (1, 20), (5, 21))]
     compiled = assert_agrees(model, *calls)
     with pytest.raises(td.InputError, match="must be equal"):

@@ -113,6 +113,10 @@ def converts_in_domain(domain: str, *op_types: str) -> Callable[[Converter], Con
     return register
 
 
+def extensions_in(domain: str) -> list[str]:
+    return sorted(op_type for own, op_type in _EXTENSIONS if own == domain)
+
+
 def extension_of(proto: NodeProto) -> Extension | None:
     return _EXTENSIONS.get(("" if proto.domain in DEFAULT_DOMAINS else proto.domain, proto.op_type))
 

@@ -15,6 +15,7 @@ from treadle.frontend.onnx.microsoft.dynamic_quantization import per_column, per
 from treadle.frontend.onnx.node import Node, converts_extension
 from treadle.ir.expr import ONE, Expr, as_index, as_indices
 from treadle.ir.graph import Value
+from treadle.ops.axes import with_item
 from treadle.ops.masking import Band
 
 _SHARED = {"mask_filter_value": -10000.0, "num_heads": 0, "scale": 0.0, "unidirectional": 0}
@@ -77,9 +78,11 @@ def _attend(
     key = graph.shaped(key, (batch, count, new, features))
     value = graph.shaped(value, (batch, count, new, value.shape[3]))
     if pasts:
-        graph.agree(pasts[0].shape[2], pasts[1].shape[2])
-        key, value = (graph.concat(pair, 2) for pair in zip(pasts, (key, value)))
-        value = graph.shaped(value, (*key.shape[:3], value.shape[3]))
+        held = pasts[0].shape[2]
+        key, value = (
+            graph.concat([graph.shaped(past, with_item(x.shape, 2, held)), x], 2)
+            for past, x in zip(pasts, (key, value))
+        )
     shape = (batch, count, queries, key.shape[2])
     biases = [] if padding is None else [_padding(node, padding, shape, wide)]
     if bias is not None:

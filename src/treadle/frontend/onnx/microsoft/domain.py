@@ -1,7 +1,7 @@
 """What the converters of this domain share: applying a standard operator, and reading the usual kinds of input."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +9,10 @@ from onnx import helper
 
 from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
+from treadle.frontend.builder.branching import Arm, choose
 from treadle.frontend.builder.folding import scalar
 from treadle.frontend.onnx.node import Node
-from treadle.ir.expr import Expr
+from treadle.ir.expr import ONE, Expr
 from treadle.ir.graph import Value
 
 DOMAIN = "com.microsoft"
@@ -77,6 +78,18 @@ def strict_index(node: Node, x: Value, size: Expr) -> Value:
         raise ModelError(f"its indices must be integers, not {x.dtype}")
     x = node.graph.cast(x, dt.INDEX)
     return node.emit("where", node.emit("less", x, scalar(0, dt.INDEX)), node.graph.scalar(size), x)
+
+
+def one_token_apart(node: Node, length: Expr, attend: Callable[[Node, Expr], Value]) -> Value:
+    """`attend(node, length)`, with a branch for a length of 1, which would leave idle the lanes that hold queries."""
+
+    def arm(count: Expr) -> Arm:
+        return (region := node.graph.region()), [attend(node.within(region), count)]
+
+    def arms() -> list[Arm]:
+        return [arm(ONE), arm(length)]
+
+    return choose(node.graph, length == 1, arms(), arms)[0] if length.vars else attend(node, length)
 
 
 def channels_first(node: Node, x: Value) -> Value:

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 
 from treadle import dtype as dt
-from treadle.arith.analyzer import equal, prove
+from treadle.arith.analyzer import equal
 from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.builder.attention import attention_mask
 from treadle.frontend.builder.composites import matrix_product
 from treadle.frontend.builder.folding import scalar
 from treadle.frontend.builder.movement import split, stack
 from treadle.frontend.onnx.attention import attention_scores, by_head, by_position
-from treadle.frontend.onnx.microsoft.domain import DOMAIN, of_rank, refuse_inputs, with_bias
+from treadle.frontend.onnx.microsoft.domain import DOMAIN, of_rank, one_token_apart, refuse_inputs, with_bias
 from treadle.frontend.onnx.microsoft.dynamic_quantization import per_column, per_tensor, scaled_matmul
 from treadle.frontend.onnx.node import Node, converts_extension
 from treadle.ir.expr import ONE, Expr, as_index, as_indices
 from treadle.ir.graph import Value
 from treadle.ops.axes import with_item
-from treadle.ops.masking import Band
+from treadle.ops.masking import Band, Mask
 
 _SHARED = {"mask_filter_value": -10000.0, "num_heads": 0, "scale": 0.0, "unidirectional": 0}
 _PROJECTED = {**_SHARED, "do_rotary": 0, "past_present_share_buffer": 0}
@@ -59,28 +59,30 @@ def _padding(node: Node, mask: Value, shape: Sequence[Expr], dtype: str) -> Valu
     return node.emit("where", kept, scalar(0, dtype), scalar(node.attribute("mask_filter_value"), dtype))
 
 
-def _causal_band(node: Node, queries: Expr, new: Expr, keys: Expr) -> Band | None:
-    """ONNX Runtime's last query sees every key, which is a diagonal only under this requirement."""
-    if not node.choice("unidirectional", (0, 1)) or prove(queries <= 1):
-        return None
-    message = "unidirectional attention needs a new key for each of its {0} queries, not {1}"
-    node.graph.require((queries == new) | (queries <= 1), message, queries, new)
-    return Band(queries, keys, None, keys - queries)
+def _scores(node: Node, query: Value, key: Value, biases: Sequence[Value]) -> tuple[Value, Mask]:
+    (*heads, queries, _), keys = query.shape, key.shape[2]
+    band = (
+        Band(queries, keys, None, keys - queries) if node.attribute("unidirectional") and queries is not ONE else None
+    )
+    mask = attention_mask(node.graph, (*heads, queries, keys), dt.accumulator(query.dtype), biases, band)
+    return mask.on_scores(attention_scores(node, query, key, node.attribute("scale") or None)[1]), mask
 
 
 def _attend(
-    node: Node, heads: Sequence[Value], pasts: Sequence[Value], padding: Value | None, bias: Value | None
+    node: Node, heads: Sequence[Value], pasts: Sequence[Value], padding: Value | None, bias: Value | None, decodes: bool
 ) -> tuple[Value, ...]:
     """The result, all the keys, all the values, and the masked scores. `heads` are the queries, keys and values."""
     node.ignore("mask_filter_value")
-    graph, emit, (query, key, value) = node.graph, node.emit, heads
+    graph, (query, key, value) = node.graph, heads
     (batch, count, queries, features), new, wide = query.shape, key.shape[2], dt.accumulator(query.dtype)
+    if node.choice("unidirectional", (0, 1)):  # ONNX Runtime's last query sees every key, however many there are
+        message = "unidirectional attention needs a new key for each of its {0} queries, not {1}"
+        graph.require((queries == new) | (queries <= 1), message, queries, new)
     key = graph.shaped(key, (batch, count, new, features))
     value = graph.shaped(value, (batch, count, new, value.shape[3]))
     if pasts:
-        held = pasts[0].shape[2]
         key, value = (
-            graph.concat([graph.shaped(past, with_item(x.shape, 2, held)), x], 2)
+            graph.concat([graph.shaped(past, with_item(x.shape, 2, pasts[0].shape[2])), x], 2)
             for past, x in zip(pasts, (key, value))
         )
     shape = (batch, count, queries, key.shape[2])
@@ -89,11 +91,19 @@ def _attend(
         if len(bias.shape) != 4 or bias.dtype not in dt.FLOATS:
             raise ModelError(f"its attention_bias must be floats of rank 4, not {bias.dtype} of {list(bias.shape)}")
         biases.append(graph.shaped(bias, (*bias.shape[:2], *shape[2:])))
-    mask = attention_mask(graph, shape, wide, biases, _causal_band(node, queries, new, shape[3]))
-    scores = mask.on_scores(attention_scores(node, query, key, node.attribute("scale") or None)[0])
-    weights = emit("nn.softmax", scores)
-    result = mask.on_values(lambda kept: emit("matmul", weights, kept, out_dtype=wide), value)
-    return by_position(node, graph.cast(result, query.dtype)), key, value, graph.cast(scores, query.dtype)
+
+    def result(node: Node, length: Expr) -> Value:
+        graph, emit = node.graph, node.emit
+        rows, *added = (
+            x if x.shape[2] is ONE else graph.respell(x, with_item(x.shape, 2, length)) for x in (query, *biases)
+        )
+        scores, mask = _scores(node, rows, key, added)
+        weights = emit("nn.softmax", scores)
+        sums = mask.on_values(lambda kept: emit("matmul", weights, kept, out_dtype=wide), value)
+        return graph.respell(by_position(node, graph.cast(sums, query.dtype)), (batch, queries, count * value.shape[3]))
+
+    output = one_token_apart(node, queries, result) if decodes else result(node, queries)
+    return output, key, value, graph.cast(_scores(node, query, key, biases)[0], query.dtype)
 
 
 def _unstacked(node: Node, x: Value, axis: int, count: int) -> list[Value]:
@@ -114,7 +124,7 @@ def _self_attention(node: Node, projected: Value, mask: int, past: int, bias: Va
     padding = node.optional(mask)
     if padding is not None and padding.shape[1:] == (ONE,):  # a placeholder, which ONNX Runtime does not read
         padding = None
-    result, key, value, _ = _attend(node, heads, pasts, padding, bias)
+    result, key, value, _ = _attend(node, heads, pasts, padding, bias, decodes=bool(pasts))
     return (result, stack(node.graph, [key, value])) if any(node.outputs[1:]) else (result,)
 
 
@@ -184,5 +194,6 @@ def _multi_head_attention(node: Node) -> tuple[Value | None, ...]:
         parts = [node.emit("add", x, bias) if len(x.shape) == 3 else x for x, bias in zip(parts, biases)]
     heads = [by_head(node, x, count) if len(x.shape) == 3 else x for x in parts]
     pasts = [of_rank(node, place, 4) for place in (6, 7) if node.has_input(place)]
-    *results, scores = _attend(node, heads, pasts, node.optional(4), node.optional(5))
+    decodes = bool(pasts) or len(parts[1].shape) == 4
+    *results, scores = _attend(node, heads, pasts, node.optional(4), node.optional(5), decodes)
     return *results, None if node.attribute("unidirectional") else scores

@@ -53,6 +53,7 @@ nav:
       - The command: command.md
       - onnx.md
       - onnx-operators.md
+      - classical-models.md
       - pytorch.md
       - accuracy.md
       - precision.md

@@ -1,16 +1,16 @@
 """The rule for a tree ensemble: a block that walks a bundle of trees, and a reduction over the leaves that it finds."""
 
+from treadle import dtype as dt
 from treadle.ir.expr import static
 from treadle.ir.stmt import AxisKind, Block, While
 from treadle.ir.visit import walk
 from treadle.schedules.context import Context, block_loads, size
 from treadle.schedules.steps.outline import name_result, section, split
-from treadle.schedules.threads import fine_part, is_worth_threads, share_among_threads
+from treadle.schedules.threads import is_worth_threads, share_among_threads
 from treadle.scheduling.handles import BlockRV
 from treadle.scheduling.notes import Size
 
-_MOST_ROWS, _LEAST_ROWS = 128, 32
-"""Each block of rows fetches all the trees again, and a deep tree's lower nodes serve few rows each."""
+_FEW_ROWS, _MANY_ROWS = 16, 64
 _STATEMENTS_IN_WALK = 30
 _MOST_VECTORS = 4
 
@@ -41,9 +41,9 @@ def tree_ensemble(ctx: Context, handle: BlockRV) -> None:
     row, forest, target, bundle, tree = sch.get_loops(handle)
     name_result(sch, "row", "forest", "target", "bundle", "tree")
     cost = size(ctx.extent(tree)) * _STATEMENTS_IN_WALK * ctx.target.costs.scalar_work
-    threaded, rows = is_worth_threads(ctx, walks, cost, is_open_ended=True), static(ctx.extent(row))
-    usual = _MOST_ROWS if rows is None else min(max(fine_part(ctx, 1, rows), _LEAST_ROWS), _MOST_ROWS, rows or 1)
-    chunk = Size.named("rows_in_block", ctx.choose("chunk", usual, (16, 32, 64, 128, 256, 512)))
+    threaded = is_worth_threads(ctx, walks, cost, is_open_ended=True)
+    rows_worth_a_task = -(-ctx.target.costs.threaded_work // max(cost * size(ctx.extent(bundle)), 1))
+    chunk = _rows_in_block(ctx, ctx.block(walks), rows_worth_a_task)
 
     with section(sch, "Take a block of rows through one bundle of trees, while those are in the cache."):
         block, row = split(sch, row, chunk, "row_block", "row")
@@ -55,4 +55,14 @@ def tree_ensemble(ctx: Context, handle: BlockRV) -> None:
             sch.unroll(tree)
         sch.decompose_reduction(handle, bundle)
         sch.vectorize(target)
-        share_among_threads(ctx, [block, forest] if threaded else [])
+        tasks = [block, forest] if rows_worth_a_task == 1 else [block]  # a call may have only one row
+        share_among_threads(ctx, tasks if threaded else [])
+
+
+def _rows_in_block(ctx: Context, walks: Block, least: int) -> Size:
+    """Few, so that a small batch has several tasks; but more where each block fetches the trees from beyond L2."""
+    tables = {load.buffer for load in block_loads(walks) if walks.axes[0].var not in load.vars}
+    is_cached = sum(size(*table.shape) * dt.itemsize(table.dtype) for table in tables) <= ctx.target.l2_bytes
+    usual = max(_FEW_ROWS if is_cached else _MANY_ROWS, least)
+    usual = min(usual, static(walks.axes[0].extent) or usual)
+    return Size.named("rows_in_block", ctx.choose("chunk", usual, (8, 16, 32, 64, 128, 256)))

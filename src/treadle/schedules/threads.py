@@ -66,7 +66,7 @@ def fine_part(ctx: Context, tasks: int, extent: int) -> int:
 
 def coarse_part(ctx: Context, tasks: int, extent: int, most: int) -> int:
     """Where each cut costs: the largest part, up to `most`, that spreads well; or else the one that spreads best."""
-    parts = dict.fromkeys(even_part(extent, part) for part in range(min(most, max(extent, 1), 256), 0, -1))
+    parts = dict.fromkeys(even_part(extent, part) for part in range(max(min(most, extent, 256), 1), 0, -1))
     return max(parts, key=lambda part: min(busy_share(ctx, tasks, extent, part), 1))
 
 

@@ -59,7 +59,8 @@ def masked_inputs(length, end):
     return {"x": normal(1, length, 128), "lasts": np.array([end - 1], "int32"), "mask": np.ones((1, end), "int64")}
 
 
-@pytest.mark.parametrize("lengths", [(7, 20, 1, 1), pytest.param((1, 1, 61, 1, 1, 64, 1), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lengths", [(7, 20, 1, 1), (1, 1, 61, 1, 1, 64, 1)])
 def test_group_query_attention_writes_only_its_new_rows(lengths):
     model = grouped()
     compiled = td.compile(td.from_onnx(model, state=STATE))
@@ -90,7 +91,6 @@ def test_one_token_in_half_precision_or_with_no_shared_heads(dtype, heads):
     assert_agrees(model, [x, *pasts, np.array([70, 3], "int32"), np.ones((2, 71), "int64")])
 
 
-@pytest.mark.slow
 def test_fixed_sizes_that_leave_room_are_state_unasked():
     model = grouped(**BY_MASK)
     compiled = td.compile(model, shapes={"past_key": (1, 2, 140, 16), "mask": (1, 7)})

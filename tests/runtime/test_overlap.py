@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from support.onnx_models import written
 
 import treadle as td
+from treadle.runtime.signature import Parameter, require_disjoint
 from treadle.script import T
 
 
@@ -49,3 +50,13 @@ def test_it_may_be_an_input_but_no_output(out):
     assert not model(out).any()
     with pytest.raises(td.InputError, match="elements overlap"):
         model.run({"x": np.ones((2, 3), "float32")}, out={"y": out})
+
+
+def test_one_overlap_is_found_among_many_written_arrays():
+    read, changed = (Parameter("x", (4,), "uint8", is_written=each) for each in (False, True))
+    memory = np.zeros(64, "uint8")
+    apart = [*((changed, memory[start : start + 4]) for start in range(8, 48, 8)), *[(read, memory[:8])] * 2]
+    require_disjoint([*apart, (read, memory[12:16])])
+    for parameter, start in ((read, 11), (read, 13), (changed, 2), (changed, 40)):
+        with pytest.raises(td.InputError, match="overlaps"):
+            require_disjoint([*apart, (parameter, memory[start : start + 4])])

@@ -79,6 +79,8 @@ class Signature:
 
 
 _WHERE_ELEMENTS_ARE = ("data", "shape", "strides", "typestr")
+_MOST_PAIRED = 4
+"""With so few written arrays, it is quicker to compare each with every argument than to sort them."""
 SEED = Parameter("seed", (), "int64")
 
 
@@ -151,12 +153,26 @@ def is_same_array(a: np.ndarray, b: np.ndarray) -> bool:
 
 def require_disjoint(arrays: Sequence[tuple[Parameter, np.ndarray]]) -> None:
     """Refuses a written array whose elements share memory with each other, or with another argument."""
+    if sum(parameter.is_written for parameter, _ in arrays) > _MOST_PAIRED and _lie_apart(arrays):
+        return
     for index, (parameter, array) in enumerate(arrays):
         if parameter.is_written:
             require_distinct_elements(parameter.name, array)
             for other_index, (other, other_array) in enumerate(arrays):
                 if other_index != index and np.shares_memory(array, other_array):
                     raise InputError(f"{parameter.name!r} is written to, but overlaps {other.name!r}; pass a copy")
+
+
+def _lie_apart(arrays: Sequence[tuple[Parameter, np.ndarray]]) -> bool:
+    """A test in one sweep, for a model with a cache in each layer. If it fails, they may still be disjoint."""
+    if not all(array.flags.c_contiguous for _, array in arrays):
+        return False
+    read_end = written_end = 0
+    for start, size, is_written in sorted((array.ctypes.data, array.nbytes, p.is_written) for p, array in arrays):
+        if start < written_end or (is_written and start < read_end):
+            return False
+        read_end, written_end = max(read_end, start + size), start + size if is_written else written_end
+    return True
 
 
 def require_distinct_elements(name: str, array: np.ndarray) -> None:

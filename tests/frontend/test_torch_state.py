@@ -1,7 +1,12 @@
 """A module that changes its buffers or inputs becomes a model with state, which follows it from call to call."""
 
+import io
+import pickle
+
 import numpy as np
 import pytest
+from support.c_programs import needs
+from support.exported_libraries import Library
 
 import treadle as td
 
@@ -146,3 +151,24 @@ def test_a_static_cache_serves_a_prompt_and_then_tokens():
     logits = [session(ids[:, a:b], torch.arange(a, b)) for a, b in ((0, 5), (5, 6), (6, 8))]
     assert_close(np.concatenate(logits, 1), network(ids).logits)
     assert len(model._program.signature.updates) == 4
+
+
+@pytest.mark.slow
+def test_a_program_from_a_file_keeps_its_state():
+    module, file = Cached(WRITES["one layer"]), io.BytesIO()
+    torch.export.save(torch.export.export(module, (rows(),)), file)
+    model = td.compile(td.from_torch(torch.export.load(io.BytesIO(file.getvalue()))))
+    session = pickle.loads(pickle.dumps(model)).start()
+    for x in (rows(), rows()):
+        assert_close(session(x), module(x))
+
+
+@pytest.mark.slow
+@needs("gcc")
+def test_a_library_is_given_back_the_buffers(tmp_path):
+    module = Cached(WRITES["slice"])
+    model = td.compile(td.from_torch(module, (rows(),)))
+    library, buffers = Library(model, tmp_path), model.start().buffers.values()
+    for x in (rows(), rows()):
+        result, *buffers = library(x.numpy(), *buffers)
+        assert_close(result, module(x))

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import starmap
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, cast
@@ -96,7 +97,8 @@ def compile(
     if DEFINITIONS:  # a user's operators are not in the file, so the cache must go by the imported module
         model, shapes, outputs = as_module(model, shapes, outputs), None, None
     entry = model_entry(model, scheduler, shapes, outputs)
-    artifact = _cached(entry, lambda: _compile(model, scheduler, shapes, outputs, entry, progress or no_progress))
+    compile_anew = partial(_compile, model, scheduler, shapes, outputs, entry, progress or no_progress)
+    artifact = _cached(entry, compile_anew, is_source_kept=hasattr(model, "attrs"))  # a Module
     sources = sources_of(model, artifact.manifest["source_files"], database)
     return Model(artifact, threads, sources=sources, extensions=extensions)
 
@@ -110,13 +112,14 @@ def compile_lazily(digest: str, make: Callable[[], Module], scheduler: Scheduler
     return Model(artifact, scheduler.threads, sources=sources)
 
 
-def _cached(entry: ModelEntry | None, compile_anew: Callable[[], Artifact]) -> Artifact:
+def _cached(entry: ModelEntry | None, compile_anew: Callable[[], Artifact], is_source_kept: bool = False) -> Artifact:
     artifact = entry.load() if entry and not is_recording() else None
     if artifact is None:
         artifact = compile_anew()
         if artifact.weights[0].nbytes > _LARGE_MODEL_BYTES:
-            # The artifact stands alone, so the source's copy of the weights can go.
-            gc.collect()
+            # The artifact stands alone, so the source's copy of the weights can go, unless the caller has that.
+            if not is_source_kept:
+                gc.collect()
             release_free_memory()
     warn_of_slow_kernels(cast(Manifest, artifact.manifest))
     return artifact

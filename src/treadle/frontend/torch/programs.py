@@ -20,6 +20,7 @@ from treadle.frontend.torch.assumptions import (
 )
 from treadle.frontend.torch.buffer_aliases import following_aliases
 from treadle.frontend.torch.complex_numbers import weight_of
+from treadle.frontend.torch.decomposing import decomposed_by_call
 from treadle.frontend.torch.inputs import open_scope
 from treadle.frontend.torch.recurrent import WholeLayers
 from treadle.frontend.torch.small_sizes import condition_on_sizes
@@ -80,10 +81,13 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
     _repair_ranges(program)
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
-            program = program.run_decompositions(decompositions(torch.export.default_decompositions()))
+            return decomposed_by_call(program, _table()) or program.run_decompositions(_table())
     except Exception as error:
         raise UnsupportedError(f"torch cannot rewrite the program in its core operators: {error}") from error
-    return program
+
+
+def _table() -> Any:
+    return decompositions(torch.export.default_decompositions())
 
 
 def _weights(program: ExportedProgram, buffers: Collection[fx.Node]) -> dict[fx.Node, Value | None]:

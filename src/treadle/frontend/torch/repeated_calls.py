@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from treadle.frontend.torch.symbols import formula_of
+from treadle.frontend.torch.symbols import formula_of, layout_of
 
 _PLAIN = (int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -28,7 +28,7 @@ class RepeatedCalls:
         try:
             with torch._C.DisableTorchFunction():
                 modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-                key = function, modes, torch.get_default_dtype(), _layout((args, list(kwargs.items())), tensors)
+                key = function, modes, torch.get_default_dtype(), _described((args, list(kwargs.items())), tensors)
         except _Unrepeatable:
             return function(*args, **kwargs)
         if key in self._results:
@@ -44,18 +44,18 @@ def _is_only_a_layout(x: Any) -> bool:
     return type(x) is FakeTensor and x.constant is None and x.layout == torch.strided
 
 
-def _layout(x: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
-    """Adds the tensors in `x` to `tensors`."""
+def _described(x: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+    """All that torch's tracing can tell of `x`. The tensors in it are added to `tensors`."""
     if isinstance(x, tuple | list):
-        return type(x), *(_layout(each, tensors) for each in x)
+        return type(x), *(_described(each, tensors) for each in x)
     if isinstance(x, slice):
-        return slice, _layout((x.start, x.stop, x.step), tensors)
+        return slice, _described((x.start, x.stop, x.step), tensors)
     if isinstance(x, (*_PLAIN, torch.SymInt)):
         return type(x), formula_of(x)
     if not _is_only_a_layout(x):
         raise _Unrepeatable
     tensors.append(x)
-    return x.dtype, x.fake_device, x.requires_grad, *map(formula_of, (*x.shape, *x.stride(), x.storage_offset()))
+    return x.requires_grad, layout_of(x)
 
 
 def _twin(x: FakeTensor) -> FakeTensor:

@@ -5,7 +5,8 @@
 again, on tensors whose sizes are dynamic integers, of which nothing is assumed, and only its own tests are kept.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +29,7 @@ from treadle.frontend.torch.symbols import formula_of
 
 _RESHAPINGS = (Tensor.contiguous, Tensor.expand, Tensor.expand_as, Tensor.repeat, Tensor.reshape, Tensor.view)
 """Where one of these leaves the shape as it is, it does nothing. Modules often skip them for a size of 1."""
+_FEWEST_TWINS = 12
 
 
 @dataclass(eq=False)
@@ -123,14 +125,21 @@ def _resized(example: Any, sizes: Mapping[Any, Any]) -> Any:
     return sizes.get(formula_of(example), example) if isinstance(example, torch.SymInt) else example
 
 
-def _path(module: torch.nn.Module, structure: Any, examples: Sequence[Any], sizes: Mapping[Any, int]) -> _Path | None:
-    """Traces `module` on `examples` with a value for each formula in them. None if it fails on these `sizes`."""
+def _path(
+    module: torch.nn.Module, structure: Any, examples: Sequence[Any], twins: Mapping[Any, Any], sizes: Mapping[Any, int]
+) -> _Path | None:
+    """Traces `module` on `examples` with a value for each formula in them. None if it fails on these `sizes`.
+
+    Each formula in `twins` is taken to be one of the others.
+    """
     paths = []
 
     def forward(numbers: list[Any]) -> None:
         shapes, symbols = numbers[0].node.shape_env, list(map(formula_of, numbers))
-        with shapes.suppress_guards():
-            leaves = [_resized(example, dict(zip(sizes, numbers))) for example in examples]
+        given = dict(zip(sizes, numbers))
+        given |= {formula: given[first] for formula, first in twins.items()}
+        with shapes.suppress_guards(), disable_proxy_modes_tracing():
+            leaves = [_resized(example, given) for example in examples]
         args, kwargs = pytree.tree_unflatten(leaves, structure)
         with disable_proxy_modes_tracing(), WholeLayers(), _Recorder(shapes) as recorder:
             recorder.record("inputs", (), [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, leaves)])
@@ -146,12 +155,26 @@ def _path(module: torch.nn.Module, structure: Any, examples: Sequence[Any], size
     return paths[0] if paths else None
 
 
+def _twins(groups: Iterable[Sequence[Any]]) -> dict[Any, Any]:
+    """Of many sizes that are alike in the examples, as the layers' lengths of a cache are, the first stands for all.
+
+    Then equal layers are traced once. The price is that those sizes must be equal in a call with a size of 0 or 1.
+    """
+    twins: dict[Any, Any] = {}
+    seen: set[Any] = set()
+    for group in groups:
+        if len(fresh := [each for each in dict.fromkeys(group) if each not in seen]) >= _FEWEST_TWINS:
+            twins |= dict.fromkeys(fresh[1:], fresh[0])
+            seen.update(fresh)
+    return twins
+
+
 def condition_on_sizes(module: torch.nn.Module, program: ExportedProgram) -> str | None:
     """Under which `program` does what `module` does, spelled like torch's guards. None if it always does."""
     specs = [spec for spec in program.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
     values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
     examples = [getattr(spec.arg, "value", values[spec.arg.name]) for spec in specs]
-    sizes, spellings, dimensions = {}, {}, []
+    sizes, spellings, dimensions, alike = {}, {}, [], defaultdict(list)
     for position, x in enumerate(examples):
         for axis, size in enumerate(x.shape if isinstance(x, Tensor) else [x]):
             if isinstance(size, torch.SymInt) and not isinstance(formula := formula_of(size), int):
@@ -160,19 +183,23 @@ def condition_on_sizes(module: torch.nn.Module, program: ExportedProgram) -> str
                 if size is not x:
                     spellings[formula] += f".size()[{axis}]"
                     dimensions.append(spellings[formula])
+                    alike[x.ndim, axis, sizes[formula]].append(formula)
     if not dimensions:
         return None
-    path_at = partial(_path, module, program.call_spec.in_spec, examples)
+    twins = _twins(alike.values())
+    equalities = [f"{spellings.pop(formula)} == {spellings[first]}" for formula, first in twins.items()]
+    sizes = {formula: sizes[formula] for formula in spellings}
+    path_at = partial(_path, module, program.call_spec.in_spec, examples, twins)
     as_traced = " and ".join(f"{size} >= 2" for size in dimensions)
     if (usual := path_at(sizes)) is None:
         return as_traced
-    if not usual.guards:
+    if not (usual.guards or twins):
         return None
     names = {symbol: type(symbol)(text, integer=True) for symbol, text in zip(usual.symbols, spellings.values())}
 
     def spelled(path: _Path, ones: Sequence[Any] = ()) -> str:
         guards = (f"({PythonPrinter().doprint(guard.xreplace(names))})" for guard in path.guards)
-        return " and ".join([*(f"{names[symbol]} == 1" for symbol in ones), *guards])
+        return " and ".join([*equalities, *(f"{names[symbol]} == 1" for symbol in ones), *guards])
 
     # A test often changes nothing, as in `length > 1 and mask is None` when there is a mask.
     conditions, point = [as_traced, spelled(usual)], dict(zip(usual.symbols, sizes.values()))

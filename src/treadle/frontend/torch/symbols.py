@@ -43,6 +43,12 @@ def formula_of(number: Any) -> Any:
     return int(formula) if formula.is_Integer else formula
 
 
+def layout_of(x: torch.Tensor) -> tuple[Any, ...]:
+    """All but the elements of a dense tensor, in a form that can be compared without adding a guard."""
+    numbers = map(formula_of, (*x.shape, *x.stride(), x.storage_offset()))
+    return x.dtype, x.device, x.is_conj(), x.is_neg(), *numbers
+
+
 def evaluate(graph: Emitter, text: str, names: Mapping[str, Any]) -> Scalar:
     """A formula in Python's syntax. `names` has its variables, and its tensors by the text that stands for each."""
 

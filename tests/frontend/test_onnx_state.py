@@ -140,3 +140,13 @@ def test_a_scatter_updates_its_cache_in_place(node, places, rows):
     assert compiled.state == {"present": "past"}
     found = compiled.run(feeds, out={"present": feeds["past"]})
     assert_same((feeds["past"], found["y"]), wanted)
+
+
+@pytest.mark.slow
+def test_a_total_length_that_a_shape_gives_needs_no_state():
+    model = grouped(**BY_MASK)
+    compiled = td.compile(model)
+    generate(model, compiled, 1, (7, 20, 1), masked_inputs)
+    pasts = {name: normal(1, 2, 4, 16) for name in STATE.values()}
+    with pytest.raises(td.InputError, match="present_key"):
+        compiled.run(masked_inputs(1, 5) | pasts, out={present: pasts[past] for present, past in STATE.items()})

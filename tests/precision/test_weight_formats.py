@@ -149,7 +149,9 @@ def test_a_users_format_with_a_zero_point_and_seven_bits(own_formats, is_rounded
         def mine(block, i, sign=sign):
             return 0.5 - (block.bits(2 + i, max(sign, 0), 7) - block[1]) * (block[0] * (sign / 64))
 
-        weights = (0.5 - ((codes[..., 2:] >> max(sign, 0) & 127) - codes[..., 1:2]) * codes[..., :1] * sign / 64).reshape(ROWS, -1)
+        weights = (
+            0.5 - ((codes[..., 2:] >> max(sign, 0) & 127) - codes[..., 1:2]) * codes[..., :1] * sign / 64
+        ).reshape(ROWS, -1)
         assert_product(td.compile(linear(data, "mine", is_rounded))(x), rounded(x) if is_rounded else x, weights)
 
 

@@ -130,11 +130,14 @@ class Model:
         outputs = self._program.call(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def profile(self, feeds: Mapping[str, Any], repeat: int = 9) -> Profile:
-        """Each kernel's median time over `repeat` runs of the whole model, so with the caches as the model has them."""
+    def profile(self, feeds: Mapping[str, Any], repeat: int = 9, out: Mapping[str, Any] | None = None) -> Profile:
+        """Each kernel's median time over `repeat` runs of the whole model, so with the caches as the model has them.
+
+        `out` is as for `run`, so that state is not copied.
+        """
         from treadle.driver.profile import profile_call
 
-        return profile_call(self._contents, self._program, self._prepare(feeds, None), repeat)
+        return profile_call(self._contents, self._program, self._prepare(feeds, out), repeat)
 
     def with_kernel(self, name: str, schedule: BaseSchedule | Module | PrimFunc) -> Model:
         """A model in which the kernel `name` is replaced. It shares the code and weights of all the others.

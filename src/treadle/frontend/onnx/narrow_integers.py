@@ -11,11 +11,13 @@ from treadle.ir.expr import as_indices
 from treadle.ir.graph import Constant, TensorType, Value
 from treadle.ops.blocks.linear import unpack_bits
 
+_UINT2, _INT2 = 25, 26
+"""Their codes, which the onnx package names only from 1.20 on."""
 NARROW_TYPES: dict[int, tuple[int, str]] = {
     TensorProto.INT4: (4, "int8"),
     TensorProto.UINT4: (4, "uint8"),
-    TensorProto.INT2: (2, "int8"),
-    TensorProto.UINT2: (2, "uint8"),
+    _INT2: (2, "int8"),
+    _UINT2: (2, "uint8"),
 }
 """The bits of each, and the dtype that stands for it."""
 NARROW_READERS = ("Cast", "DequantizeLinear", "GatherBlockQuantized")

@@ -11,7 +11,7 @@ from treadle.ir.graph import IN_PLACE, LARGEST_SIZE, Binding, Constant, Graph, I
 from treadle.ir.stmt import Allocate, Assert, Body, Evaluate, If, Let, Stmt, Store, While
 from treadle.lowering.graph.launches import Launch, Place, overflow_checks, size_checks
 from treadle.lowering.graph.memory import greatest, plan_memory
-from treadle.lowering.graph.updates import plan_updates
+from treadle.lowering.graph.updates import may_be_alike, plan_updates
 
 
 class Sequencer:
@@ -73,7 +73,7 @@ class Sequencer:
     def source_of(self, output: Value) -> Value | None:
         """The input whose array an output may be."""
         source = self._sources.get(self._owners.get(output, output))
-        return source if source is not None and source.type == output.type else None
+        return source if source is not None and may_be_alike(source.type, output.type) else None
 
     def offset(self, value: Value) -> Expr:
         """Of a tensor that is in an arena."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from treadle.ir.graph import UPDATES, Graph, KernelCall, Value
+from treadle.ir.graph import UPDATES, Graph, KernelCall, TensorType, Value
 from treadle.lowering.graph.launches import Launch
 from treadle.lowering.graph.memory import storage_owners
 
@@ -39,3 +39,9 @@ def plan_updates(graph: Graph, launches: Sequence[Launch]) -> Storage:
         elif is_computed and has_room and isinstance(graph.producers[old].call, KernelCall):
             firsts[result] = firsts.get(old, old)
     return Storage({value: firsts.get(owner, owner) for value, owner in views.items()} | firsts, sources)
+
+
+def may_be_alike(a: TensorType, b: TensorType) -> bool:
+    """Whether one array can be of both types, for some sizes."""
+    differs = (x is not y and not (x.vars or y.vars) for x, y in zip(a.shape, b.shape))
+    return a.dtype == b.dtype and len(a.shape) == len(b.shape) and not any(differs)

@@ -172,6 +172,8 @@ def _stages(
     """Those that `online_softmax` has left. None if the scores are computed or read by more than the softmax."""
     sch, running = ctx.sch, ctx.sch.get_child_blocks(tiles)
     ctx.pending[:] = [stage for stage in ctx.pending if find(ctx.func, stage.identity)]
+    if len(running) != 3:
+        return None
     peak, total, product = (sch.get_producers(stage)[0] for stage in running)
     weights = sch.get_producers(total)[0]
     if contraction(ctx.block(total)) or ctx.readers(scores) != [ctx.block(peak), ctx.block(weights)]:

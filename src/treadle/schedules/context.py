@@ -201,10 +201,16 @@ class Context:
 
     def is_constant(self, buffer: Buffer) -> bool:
         """Whether the buffer is a constant parameter, or computed from those alone."""
-        if buffer in self.func.buffers:
-            return buffer in self.constants
-        writers = [write.site.block for write in footprint(self.func).writes(buffer)]
-        return all(block and all(self.is_constant(load.buffer) for load in block_loads(block)) for block in writers[:1])
+        sources = [buffer]
+        for source in sources:
+            if source in self.func.buffers:
+                if source not in self.constants:
+                    return False
+            elif writes := footprint(self.func).writes(source):
+                if (block := writes[0].site.block) is None:
+                    return False
+                sources += {load.buffer for load in block_loads(block)}.difference(sources)
+        return True
 
 
 def is_untouched(func: PrimFunc, block: Block) -> bool:

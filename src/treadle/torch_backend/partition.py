@@ -94,7 +94,7 @@ def split(
     for old, new in changes.items():
         if new in numbers and all(numbers.get(reader, len(runs)) <= numbers[new] for reader in _readers(old, foreign)):
             old.meta[STORAGE] = new.meta[STORAGE] = old.name
-    whole = split_module(module, module, numbers.__getitem__, keep_original_order=True, tuple_return=True)
+    whole = split_module(module, module, numbers.__getitem__, keep_original_order=True)
     for number, run in enumerate(runs):
         if run[0] not in foreign:
             setattr(whole, f"submod_{number}", compile_part(getattr(whole, f"submod_{number}")))

@@ -48,16 +48,20 @@ class Segment(torch.nn.Module):
         self._module, self._options = module, options
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._frozen = [position for position, node in enumerate(self._placeholders) if _is_constant(node)]
+        self._has_one_result = isinstance(module.graph.output_node().args[0], fx.Node)
         self._callers: dict[tuple[int, ...], Caller] = {}
         self._parts: fx.GraphModule | None = None
         self._lock = threading.Lock()
 
-    def forward(self, *args: Any) -> tuple[Any, ...]:
+    def forward(self, *args: Any) -> Any:
         key = tuple([id(args[position]) for position in self._frozen])
         with self._lock:
             if key not in self._callers and self._parts is None:
                 self._prepare(key, args)
-        return self._callers[key](args) if self._parts is None else self._parts(*args)
+        if self._parts is not None:
+            return self._parts(*args)
+        results = self._callers[key](args)
+        return results[0] if self._has_one_result else results
 
     def _prepare(self, key: tuple[int, ...], args: Sequence[Any]) -> None:
         if devices := {str(x.device) for x in args if isinstance(x, torch.Tensor) and not x.is_cpu}:
@@ -84,7 +88,8 @@ class Segment(torch.nn.Module):
 
     def _compile(self, args: Sequence[Any]) -> Caller:
         nodes = self._placeholders
-        results: list[fx.Node] = list(self._module.graph.output_node().args[0] or ())  # type: ignore[arg-type]
+        results: list[fx.Node] = []
+        fx.map_arg(self._module.graph.output_node().args, results.append)
         constants = {nodes[n]: weight_of(args[n], nodes[n].name) for n in self._frozen}
         scope, values = open_scope(self._module, constants, {node: order for node in nodes if (order := _order(node))})
         outputs = []

@@ -50,6 +50,13 @@ def constant_of(tensor: torch.Tensor, name: str) -> Constant:
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
-    """The axes, from the one with the longest stride. A symbolic stride counts as it is in the example."""
-    hint = torch.fx.experimental.symbolic_shapes.optimization_hint
-    return sorted(range(tensor.ndim), key=lambda axis: -hint(tensor.stride()[axis], fallback=2))
+    """The axes, from the one with the longest stride."""
+    return sorted(range(tensor.ndim), key=lambda axis: -_in_example(tensor.stride()[axis]))
+
+
+def _in_example(stride: int | torch.SymInt) -> int:
+    """A size that depends on data counts as 2."""
+    if not isinstance(stride, torch.SymInt):
+        return stride
+    formula, known = stride.node.expr, stride.node.shape_env.backed_var_to_val
+    return int(formula.subs({symbol: known.get(symbol, 2) for symbol in formula.free_symbols}))

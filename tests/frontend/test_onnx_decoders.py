@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper
-from support.onnx_models import assert_agrees, assert_same, expected, single
+from support.onnx_models import assert_agrees, assert_same, expected, extension, single
 
 import treadle as td
 
@@ -14,12 +13,6 @@ CACHES = np.cos(ANGLES), np.sin(ANGLES)
 
 def normal(*shape):
     return RNG.standard_normal(shape, np.float32)
-
-
-def extension(op_type, *inputs, **attributes):
-    model, feeds = single(op_type, *inputs, domain="com.microsoft", **attributes)
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    return model, feeds
 
 
 def check(model, feeds):

@@ -1,4 +1,4 @@
-"""Converters of normalisations that take in the residual or the embeddings before them."""
+"""Converters of normalisations, most of which take in the residual or the embeddings before them."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ from treadle.errors import ModelError
 from treadle.frontend.builder.folding import scalar
 from treadle.frontend.onnx.microsoft.domain import DOMAIN, of_rank, standard, strict_index, vector, widened, with_bias
 from treadle.frontend.onnx.node import Node, converts_extension
+from treadle.frontend.onnx.reductions import normalized_rows
 from treadle.ir.expr import ONE
 from treadle.ir.graph import Value
 from treadle.ops.axes import with_item
@@ -22,12 +23,18 @@ def _plus(node: Node, x: Value, term: Value) -> Value:
     return node.emit("add", x, node.graph.conform(node.graph.cast(term, x.dtype), x.shape))
 
 
+@converts_extension("", "SimplifiedLayerNormalization", "X scale", axis=-1, epsilon=1e-5, stash_type=1)
+def _simplified_layer_normalization(node: Node) -> Value:
+    return normalized_rows(node, "nn.rms_norm")[0]
+
+
 @converts_extension(DOMAIN, "SkipLayerNormalization", "input skip gamma", "beta bias", epsilon=1e-12)
+@converts_extension(DOMAIN, "SkipSimplifiedLayerNormalization", "input skip gamma", "bias", epsilon=1e-12)
 def _skip_layer_normalization(node: Node) -> tuple[Value | None, ...]:
-    dtype = node.input().dtype
-    total = _plus(node, with_bias(node, widened(node, node.input()), 4), node.input(1))
-    parameters = [vector(node, 2, total), vector(node, 3, total) if node.has_input(3) else None]
-    result = node.emit("nn.layer_norm", total, *parameters, axes=[-1], epsilon=node.attribute("epsilon"))
+    dtype, (op, bias) = node.input().dtype, ("nn.rms_norm", 3) if "Simplified" in node.op_type else ("nn.layer_norm", 4)
+    total = _plus(node, with_bias(node, widened(node, node.input()), bias), node.input(1))
+    beta = [vector(node, 3, total)] if op == "nn.layer_norm" and node.has_input(3) else []
+    result = node.emit(op, total, vector(node, 2, total), *beta, axes=[-1], epsilon=node.attribute("epsilon"))
     return node.graph.cast(result, dtype), None, None, node.graph.cast(total, dtype)
 
 

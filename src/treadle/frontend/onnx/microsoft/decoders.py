@@ -5,38 +5,14 @@ from collections.abc import Sequence
 from treadle import dtype as dt
 from treadle.errors import ModelError, UnsupportedError
 from treadle.frontend.builder.attention import HeadGroups, attention_mask
-from treadle.frontend.builder.branching import Arm, choose
 from treadle.frontend.builder.folding import scalar
 from treadle.frontend.builder.movement import split
 from treadle.frontend.onnx.attention import attention_scores, by_head, by_position
-from treadle.frontend.onnx.microsoft.domain import DOMAIN
+from treadle.frontend.onnx.microsoft.domain import DOMAIN, one_token_apart, refuse_inputs, strict_index
 from treadle.frontend.onnx.node import Node, converts_extension
-from treadle.frontend.onnx.reductions import normalized_rows
 from treadle.ir.expr import ONE, ZERO, Expr, as_index, minimum
 from treadle.ir.graph import Value
 from treadle.ops.axes import with_item
-
-
-@converts_extension("", "SimplifiedLayerNormalization", "X scale", axis=-1, epsilon=1e-5, stash_type=1)
-def _simplified_layer_normalization(node: Node) -> Value:
-    return normalized_rows(node, "nn.rms_norm")[0]
-
-
-@converts_extension(DOMAIN, "SkipSimplifiedLayerNormalization", "input skip gamma", "bias", epsilon=1e-12)
-def _skip_simplified_layer_normalization(node: Node) -> tuple[Value | None, ...]:
-    graph, x = node.graph, node.input()
-    total = graph.cast(x, wide := dt.accumulator(x.dtype))
-    for term in filter(None, (node.input(1), node.optional(3))):
-        total = node.emit("add", total, graph.conform(graph.cast(term, wide), x.shape))
-    gamma = graph.shaped(graph.cast(node.input(2), wide), x.shape[-1:])
-    result = node.emit("nn.rms_norm", total, gamma, axes=[-1], epsilon=node.attribute("epsilon"))
-    return graph.cast(result, x.dtype), None, None, graph.cast(total, x.dtype)
-
-
-def _index(node: Node, x: Value, size: Expr) -> Value:
-    """A negative one would count from the end. As `size` it is refused when it is used."""
-    x = node.graph.cast(x, dt.INDEX)
-    return node.emit("where", node.emit("less", x, scalar(0, dt.INDEX)), node.graph.scalar(size), x)
 
 
 def _rotated(node: Node, heads: Value, positions: Value, caches: tuple[Value, Value], interleaved: bool) -> Value:
@@ -46,7 +22,7 @@ def _rotated(node: Node, heads: Value, positions: Value, caches: tuple[Value, Va
         raise ModelError(f"its cos_cache must be a matrix, not of shape {list(cos.shape)}")
     rotated, features = cos.shape[1] * 2, heads.shape[3]
     graph.require(rotated <= features, "cannot rotate {0} of {1} features", rotated, features)
-    rows = graph.respell(_index(node, positions, cos.shape[0]), (positions.shape[0], ONE, heads.shape[2]))
+    rows = graph.respell(strict_index(node, positions, cos.shape[0]), (positions.shape[0], ONE, heads.shape[2]))
     angles = (node.emit("take", graph.shaped(cache, cos.shape), rows, axis=0) for cache in caches)
     return node.emit("nn.rotary_embedding", heads, *angles, interleaved=interleaved)
 
@@ -91,7 +67,7 @@ def _projections(node: Node, heads: Expr, groups: Expr) -> list[Value]:
 
 def _below(node: Node, x: Value, limit: Expr) -> Value:
     """`x`, or an error when the model runs if any of it is negative or reaches the limit."""
-    return node.emit("take", node.emit("arange", limit), _index(node, x, limit), axis=0)
+    return node.emit("take", node.emit("arange", limit), strict_index(node, x, limit), axis=0)
 
 
 def _starts(node: Node, lasts: Value, length: Expr, total: Expr, room: Expr) -> Value:
@@ -161,8 +137,7 @@ def _group_query_attention(node: Node) -> tuple[Value, ...]:
     graph, emit, dtype = node.graph, node.emit, node.input().dtype
     for name, values in {"causal": (1,), "qk_output": (0,), "smooth_softmax": (0, -1)}.items():
         node.choice(name, values)
-    if unknown := [position for position in range(9, node.input_count) if node.has_input(position)]:
-        raise UnsupportedError(f"its input {node.input_name(unknown[0])} is not supported")
+    refuse_inputs(node, 9)
     counts = node.attribute("num_heads"), node.attribute("kv_num_heads")
     if min(counts) < 1 or counts[0] % counts[1] or node.has_input(3) != node.has_input(4):
         raise ModelError("num_heads must be a multiple of kv_num_heads, and past_key comes with past_value")
@@ -180,14 +155,5 @@ def _group_query_attention(node: Node) -> tuple[Value, ...]:
         query, news[0] = (_rotated(node, x, positions, caches, interleaved) for x in (query, news[0]))
     presents = [_present(node, past, new, starts, total) for past, new in zip(pasts, news)]
     visible = _visible_keys(node, positions, lasts, total)
-
-    def arm(count: Expr) -> Arm:
-        return (region := graph.region()), [_attend(node.within(region), query, presents, visible, count)]
-
-    def arms() -> list[Arm]:
-        return [arm(ONE), arm(length)]
-
-    # The schedule for a prompt has queries in its lanes, and one token would leave most of those idle.
-    if length.vars:
-        return *choose(graph, length == 1, arms(), arms), *presents
-    return _attend(node, query, presents, visible, length), *presents
+    result = one_token_apart(node, length, lambda inner, count: _attend(inner, query, presents, visible, count))
+    return result, *presents

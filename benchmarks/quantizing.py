@@ -34,9 +34,7 @@ def peer_file(source: Path, feeds: dict[str, np.ndarray], kind: str, block: int 
         quantize_statically(newer, feeds, path, reduce_range=False)
     else:  # it has no 8-bit embeddings
         kinds = ("MatMul", "Gather")[: 2 if kind == "int4" else 1]
-        quantizer = MatMulNBitsQuantizer(
-            newer, bits=int(kind[3:]), block_size=block, op_types_to_quantize=kinds
-        )
+        quantizer = MatMulNBitsQuantizer(newer, bits=int(kind[3:]), block_size=block, op_types_to_quantize=kinds)
         quantizer.process()
         quantizer.model.save_model_to_file(str(path))
     return path

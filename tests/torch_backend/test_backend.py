@@ -1,5 +1,7 @@
 """`torch.compile(backend="treadle")` gives what eager torch gives, whatever happens between the calls."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,20 @@ def test_weights_are_read_at_each_call(models):
         for _ in range(2):
             assert_close(compiled(x), linear(x), msg=name)
     assert len(models) == 1
+
+
+@torch.no_grad()
+def test_weights_at_odd_addresses_are_not_copied():
+    linear, x = nn.Linear(500, 300, bias=False), torch.randn(9, 500)
+    mapped = bytearray(1) + linear.weight.numpy().tobytes()
+    linear.weight.data = torch.frombuffer(mapped, dtype=torch.float32, offset=1).view(300, 500)
+    compiled = with_treadle(linear)
+    assert_close(compiled(x), functional.linear(x, linear.weight.clone()))
+    tracemalloc.start()
+    compiled(x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(mapped) / 4
 
 
 @torch.no_grad()

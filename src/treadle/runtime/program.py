@@ -92,6 +92,8 @@ class Program:
     _loading = fork_safe_lock()
 
     takes_host_memory = True
+    reads_unaligned = False
+    """Set by one who knows that the code is all from LLVM. A C function may count on its arguments' alignment."""
 
     def __init__(
         self,
@@ -144,7 +146,7 @@ class Program:
                 described = passed[index] if parameter.dtype in dt.INTEGERS else None
             else:
                 given[index] = as_array(parameter, argument)
-                array = passed[index] = addressable(parameter, given[index])
+                array = passed[index] = addressable(parameter, given[index], self.reads_unaligned)
                 described = array.shape if parameter.strides is None else (array.shape, array.strides)
                 arrays[index] = parameter, given[index]
             key.append(described)

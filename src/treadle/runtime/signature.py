@@ -127,10 +127,11 @@ def array_by_dlpack(name: str, dtype: str, value: Any) -> np.ndarray:
         raise InputError(f"{name!r} cannot be read as an array in this CPU's memory: {error}") from None
 
 
-def addressable(parameter: Parameter, array: np.ndarray) -> np.ndarray:
+def addressable(parameter: Parameter, array: np.ndarray, reads_unaligned: bool) -> np.ndarray:
     """The array itself if compiled code can use its memory, and otherwise a copy."""
     flags = array.flags
-    if flags.aligned and array.dtype.isnative and (flags.c_contiguous or parameter.strides is not None):
+    is_aligned_enough = flags.aligned or (reads_unaligned and not parameter.is_written)
+    if is_aligned_enough and array.dtype.isnative and (flags.c_contiguous or parameter.strides is not None):
         return array
     return np.array(array, dt.to_numpy(parameter.dtype), order="C")
 

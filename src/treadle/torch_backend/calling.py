@@ -14,6 +14,7 @@ from treadle.frontend.torch.tensors import dtype_of, to_tensor
 from treadle.ops.axes import inverse
 from treadle.runtime.dlpack import device_array
 from treadle.runtime.program import ALLOCATE
+from treadle.target.registered import is_customized
 
 Order: TypeAlias = list[int] | None
 """A tensor's axes as they lie in memory, which is how the model takes or gives them. None if that is row-major."""
@@ -39,6 +40,8 @@ class Caller:
         updates: Mapping[int, int],
     ) -> None:
         self._model, self._sources, self._results, self._updates = model, sources, results, updates
+        # Weights that torch has mapped from a safetensors file may start at any byte, and would be copied in each call.
+        model._program.reads_unaligned = model.target.kind == "cpu" and not is_customized(model.target)
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
         copies, arrays = {}, list[np.ndarray]()

@@ -1,4 +1,7 @@
-"""Loads and stores of one lane or many: contiguous, strided, gathered or scattered, and under a mask."""
+"""Loads and stores of one lane or many: contiguous, strided, gathered or scattered, and under a mask.
+
+Loads assume no alignment, which costs nothing, and lets weights be read from a mapped file that has none.
+"""
 
 from typing import NamedTuple
 
@@ -45,7 +48,7 @@ def _read(out: Builder, place: Place) -> Value:
     scalar = place.scalar
 
     def plain(address: Value, count: int) -> Value:
-        text = f"load {vector_type(scalar, count)}, {address.text}, align {dt.itemsize(buffer.dtype)}"
+        text = f"load {vector_type(scalar, count)}, {address.text}, align 1"
         return out.load(buffer, text, scalar, count)
 
     if pointer.lanes == 1 and stride == 0:
@@ -140,5 +143,6 @@ def _masked_call(out: Builder, place: Place, data: Value, is_write: bool) -> str
             where = out.offset(where, data.scalar, lane_numbers(place.lanes, place.stride))
         where = out.widen(where, place.lanes)
     name = f"llvm.masked.{kind}.{mangled(data)}.{mangled(where)}"
-    args = where, integer(dt.itemsize(place.buffer.dtype), "i32"), out.widen(place.mask, place.lanes)
+    align = dt.itemsize(place.buffer.dtype) if is_write else 1
+    args = where, integer(align, "i32"), out.widen(place.mask, place.lanes)
     return out.call_text(name, "void", data, *args) if is_write else out.call_text(name, data.type, *args, data)

@@ -17,9 +17,10 @@ from treadle.driver import unit_pool
 
 RNG = np.random.default_rng(0)
 SCRIPT = """
-import sys, time
+import signal, sys, time
 import treadle as td
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 print("started", flush=True)
 td.compile(sys.argv[1], progress=lambda phase, done, _: done == 2 and (print("busy", flush=True), time.sleep(60)))
 """

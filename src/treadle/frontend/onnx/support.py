@@ -51,7 +51,7 @@ def require_supported(model: ModelFile, nodes: Sequence[NodeProto], opset: int |
         elif opset is None:
             raise ModelError("the model does not say which opset of ONNX it uses")
         elif node.op_type not in CONVERTERS and not has_standard_body(str(node.op_type), opset):
-            missing.setdefault(node.op_type, []).append(label(node))
+            missing.setdefault(str(node.op_type), []).append(label(node))
         return count
 
     if (total := sum(size(node, opset, 0) for node in nodes)) > MOST_NODES:

@@ -143,6 +143,18 @@ def test_rounding_that_the_model_magnifies_is_no_fault(check):
     assert all(kernel["ok"] for kernel in report["kernels"]) and not report["outputs_agree"]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_layouts_are_told_apart_after_all_likeness_is_lost(check, seed):
+    text = """(float[1, 6, 5, 700] x) => (y) {
+        p = MatMul(x, w)  big = Mul(p, k)  wave = Sin(big)  sums = CumSum(wave, axis)
+        turned = Transpose<perm = [0, 2, 1, 3]>(sums)  more = CumSum(turned, axis)  y = Softmax(more) }"""
+    weight = np.random.default_rng(seed).standard_normal((700, 64), np.float32)
+    model = written(text, w=weight, k=np.float32(1e9), axis=np.int64(3))
+    model.graph.output.append(onnx.ValueInfoProto(name="p"))  # so that the sine has a kernel of its own
+    report = check(model, "--json")
+    assert report["ok"] and not report["outputs_agree"]
+
+
 def test_the_place_that_magnifies_is_named(tmp_path, capsys):
     # The second product takes differences of nearly equal numbers, so the first's rounding is most of its result.
     text = "(float[8, 512] x) => (float[8, 8] y) { p = MatMul(x, w) q = MatMul(p, cancel) y = MatMul(q, v) }"

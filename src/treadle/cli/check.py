@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING, Any
 
@@ -78,7 +79,8 @@ def _describe_magnifier(findings: Findings, reference: str) -> list[str]:
     ]
     if found := findings.magnifier:
         nodes = ", ".join(findings.model.kernels[found.kernel].nodes) or "no node"
-        growth = f"from {found.before:.1e} to {found.after:.1e}"
+        after = f"{found.after:.1e}" if math.isfinite(found.after) else "another integer or a number that is not finite"
+        growth = f"from {found.before:.1e} to {after}"
         lines.append(f"The difference grows most, {growth}, in kernel {found.kernel}, which comes from {nodes}.")
     return lines
 

@@ -47,6 +47,20 @@ def arrangements(found: np.ndarray, expected: np.ndarray) -> Iterator[np.ndarray
             yield np.moveaxis(found.reshape(np.moveaxis(expected, axis, -1).shape), -1, axis)
 
 
+def unlikeness(found: np.ndarray, arranged: np.ndarray, expected: np.ndarray) -> tuple[bool, float]:
+    """Tells the right one of the `arrangements` where all are far off, and the worst element says nothing.
+
+    That one mostly has the innermost dimension that was `found`, and then the least difference on average.
+    """
+    with np.errstate(all="ignore"):
+        errors = np.abs(_widened(arranged) - _widened(expected)) if is_float(expected) else arranged != expected
+        return _innermost(arranged) != _innermost(found), float(np.mean(np.nan_to_num(errors, posinf=0)))
+
+
+def _innermost(array: np.ndarray) -> int:
+    return min(((stride, size) for stride, size in zip(array.strides, array.shape) if size > 1), default=(0, 1))[1]
+
+
 def difference(found: np.ndarray, expected: np.ndarray, least_scale: float = 0, may_flip: bool = False) -> Difference:
     """Integers must be equal, and NaN and infinity in the same places. With `may_flip`, the worst few are ignored."""
     if found.shape != expected.shape:

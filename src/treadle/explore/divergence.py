@@ -19,7 +19,15 @@ from onnx import ModelProto, NodeProto
 from treadle import driver
 from treadle.driver.replacement import replace_outputs
 from treadle.errors import TreadleError
-from treadle.explore.agreement import NO_DIFFERENCE, Difference, arrangements, difference, is_float, magnitude
+from treadle.explore.agreement import (
+    NO_DIFFERENCE,
+    Difference,
+    arrangements,
+    difference,
+    is_float,
+    magnitude,
+    unlikeness,
+)
 from treadle.explore.magnifying import Magnifier, find_magnifier
 from treadle.explore.pairing import Pair, SourceGraph, kernels_of, pair_results
 from treadle.explore.reference import Arrays, Reference
@@ -198,8 +206,10 @@ class _Search:
                     break
         if not options:
             return Verdict(pair.binding, 0.0)
-        # Any difference between integers is infinite, so their count must tell the right layout from the others.
-        options.sort(key=lambda option: (option[0].difference.error, np.sum(option[2] != expected[option[1]])))
+        if any(verdict.agrees for verdict, _, _ in options):
+            options.sort(key=lambda option: (not option[0].agrees, option[0].difference.error))
+        else:
+            options.sort(key=lambda option: unlikeness(found, option[2], expected[option[1]]))
         best, tensor, _ = options[0]
         if not best.agrees and not pair.is_certain:
             return Verdict(pair.binding, 0.0)

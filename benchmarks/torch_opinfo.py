@@ -27,6 +27,8 @@ from treadle.torch_backend import segment
 
 UNDEFINED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize_(as_)?")
 """The operators whose elements may be anything."""
+ANY_OF_EQUALS = ("kthvalue", "topk")
+"""The operators that may give the index of any of several equal elements. They get integers that all differ."""
 TOLERANCES = {torch.float32: {"rtol": 1e-4, "atol": 1e-4}}
 """For other types they are those of `assert_close`."""
 
@@ -109,6 +111,8 @@ def samples_of(op: Any, options: argparse.Namespace) -> list[Any]:
     if options.gradients and not op.supports_autograd:
         return []
     found = list(op.sample_inputs("cpu", dtype, requires_grad=options.gradients))
+    for sample in found if op.name in ANY_OF_EQUALS and not dtype.is_floating_point else ():
+        sample.input = torch.randperm(sample.input.numel()).to(dtype).view(sample.input.shape)
     return random.Random(f"{op.full_name} {options.seed}").sample(found, min(options.samples, len(found)))
 
 

@@ -47,10 +47,9 @@ def _facts(inputs: Iterable[Any], outputs: Iterable[Any], operators: Iterable[st
 
 def _of_saved(path: Path) -> dict[str, Any]:
     model = driver.load(path)
-    sides = (
+    inputs, outputs = (
         ({"name": x.name, "dtype": x.dtype, "shape": x.shape} for x in side) for side in (model.inputs, model.outputs)
     )
-    inputs, outputs = sides
     return _facts(inputs, outputs, (name for kernel in model.kernels for name in kernel.ops), None)
 
 

@@ -77,7 +77,9 @@ def _require_feeds(path: Path, feeds: Mapping[str, np.ndarray], shapes: Shapes |
     from treadle.frontend.onnx.files import ModelFile  # it loads onnx, which a cached model does without
     from treadle.frontend.onnx.inputs import parameters
 
-    inputs = ModelFile(path).inputs if feeds or is_complete else []
+    if not (feeds or is_complete):
+        return
+    inputs = ModelFile(path).inputs
     for value in parameters(inputs, shapes or {}) if feeds else ():
         if value.name in feeds:
             as_array(Parameter(value.name, feeds[value.name].shape, value.dtype), feeds[value.name])

@@ -47,9 +47,8 @@ def _is_torchs_to_run(node: fx.Node) -> bool:
 def _is_convertible(node: fx.Node, module: fx.GraphModule) -> bool:
     parts = [operator.attrgetter(str(arg.target))(module) for arg in node.all_input_nodes if arg.op == "get_attr"]
     inner = [each for part in parts if isinstance(part, fx.GraphModule) for each in nodes_of(part)]
-    return all(map(is_supported, [node, *inner])) and all(
-        map(is_representable, _tensors([node, *node.all_input_nodes]))
-    )
+    tensors = _tensors([node, *node.all_input_nodes])
+    return all(map(is_supported, [node, *inner])) and all(map(is_representable, tensors))
 
 
 def _tensors(nodes: Iterable[fx.Node]) -> list[torch.Tensor]:

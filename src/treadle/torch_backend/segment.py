@@ -16,6 +16,7 @@ from treadle.frontend.torch.complex_numbers import Complex, weight_of
 from treadle.frontend.torch.inputs import open_scope
 from treadle.frontend.torch.outputs import finish
 from treadle.frontend.torch.scope import RefusedNodeError
+from treadle.frontend.torch.support import nodes_in
 from treadle.frontend.torch.symbols import formula_of
 from treadle.frontend.torch.tensors import memory_order
 from treadle.ir.graph import Value
@@ -88,8 +89,7 @@ class Segment(torch.nn.Module):
 
     def _compile(self, args: Sequence[Any]) -> Caller:
         nodes = self._placeholders
-        results: list[fx.Node] = []
-        fx.map_arg(self._module.graph.output_node().args, results.append)
+        results = nodes_in(self._module.graph.output_node().args)
         constants = {nodes[n]: weight_of(args[n], nodes[n].name) for n in self._frozen}
         scope, values = open_scope(self._module, constants, {node: order for node in nodes if (order := _order(node))})
         outputs = []

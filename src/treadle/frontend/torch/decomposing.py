@@ -23,7 +23,7 @@ from torch.export.exported_program import (
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from treadle.frontend.torch.support import is_supported
+from treadle.frontend.torch.support import is_supported, nodes_in
 from treadle.frontend.torch.symbols import formula_of, layout_of
 from treadle.frontend.torch.views import viewed_by
 
@@ -110,7 +110,7 @@ class _Inliner:
             result = self._added(node, latest, node.name)
         else:
             result = self._expanded(node.name, target, *latest)
-        buffers = {self.versions[each]: each for each in _nodes_in((args, kwargs)) if each in self.versions}
+        buffers = {self.versions[each]: each for each in nodes_in((args, kwargs)) if each in self.versions}
         return fx.map_arg(result, partial(self._noting_views, buffers)) if buffers else result
 
     def _added(self, like: fx.Node, arguments: Any, name: str) -> fx.Node:
@@ -140,7 +140,7 @@ class _Inliner:
 
     def _expanded(self, name: str, target: Any, args: Any, kwargs: Any) -> Any:
         """Adds a copy of the graph that torch traces for the first call like this one."""
-        inputs = list(dict.fromkeys(_nodes_in((args, kwargs))))
+        inputs = list(dict.fromkeys(nodes_in((args, kwargs))))
         examples = [each.meta["val"] for each in inputs]
         key = target, repr(fx.map_arg((args, kwargs), lambda x: f"#{inputs.index(x)}")), _described(examples)
 
@@ -170,9 +170,3 @@ def _traced(call: Any, examples: Sequence[Any], decompositions: dict[Any, Any]) 
 
 def _described(examples: Sequence[Any]) -> Hashable:
     return tuple(layout_of(x) if isinstance(x, torch.Tensor) else (type(x), formula_of(x)) for x in examples)
-
-
-def _nodes_in(x: Any) -> list[fx.Node]:
-    nodes: list[fx.Node] = []
-    fx.map_arg(x, nodes.append)
-    return nodes

@@ -55,6 +55,13 @@ def is_random(node: fx.Node) -> bool:
     return not is_supported(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def nodes_in(x: Any) -> list[fx.Node]:
+    """Those among nested arguments, in order and with repeats."""
+    nodes: list[fx.Node] = []
+    fx.map_arg(x, nodes.append)
+    return nodes
+
+
 def nodes_of(module: fx.GraphModule) -> Iterator[fx.Node]:
     """With those of its branches and loops."""
     return (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)

@@ -176,6 +176,12 @@ def test_float16_is_converted_by_the_instructions(tmp_path):
         np.testing.assert_array_equal(narrow, floats.astype("float16"))
 
 
+def test_a_remainder_of_three_is_narrowed_from_64_bits(tmp_path):
+    x = integers("int64", 2, 11)[0]
+    _, (narrowed,) = results(A72, tmp_path, lambda builder, x: [builder.emit(R.astype(x, "int8"))], x)
+    assert np.array_equal(narrowed, x.astype("int8"))
+
+
 @pytest.mark.parametrize(
     ("target", "advice"), [(CORES[N1], '"cpu --features=.i8mm"'), ("cpu --isa=avx2", "--isa=neon --features=.i8mm")]
 )

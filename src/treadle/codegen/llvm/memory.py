@@ -86,7 +86,7 @@ def store(out: Builder, place: Place, value: Value, whole: bool = False) -> None
     elif padded := _padded(place):
         wide = out.shuffle(value, [min(lane, lanes) for lane in range(padded.lanes)])
         out.line(_masked_call(out, padded, wide, is_write=True))
-    elif stride == 1 or lanes == 1:
+    elif lanes == 1 or (stride == 1 and value.type != "<3 x i8>"):  # for Arm, LLVM aborts on those cut from 64 bits
         out.line(f"store {'volatile ' * whole}{value.text}, {pointer.text}, align {align}")
     else:
         for lane in range(lanes):

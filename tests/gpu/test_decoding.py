@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.attention import attended
 from support.gpu_graphs import graph, spread
-from support.gpu_runs import IS_THOROUGH, QUICK_KINDS, require_nvrtc, running, spilled_bytes
+from support.gpu_runs import IS_THOROUGH, QUICK_KINDS, batches, require_nvrtc, running, spilled_bytes
 from support.language_models import VOCABULARY, save_folder, save_gguf, tiny_model
 from support.onnx_models import written
 
@@ -88,9 +88,9 @@ def test_a_language_model_follows_transformers_and_replays_its_launches(kind, tm
         logits = [first.feed(TOKENS[:124])]
         second = model.sequence()  # the caches grow
         logits += (first.feed([token]) for token in TOKENS[124:126])
-        with patch.object(device, "prepare") as recorded, patch.object(device, "upload", wraps=device.upload) as sent:
+        with batches() as recorded, patch.object(device, "upload", wraps=device.upload) as sent:
             logits += (first.feed([token]) for token in TOKENS[126:128])
-        assert not recorded.called and sum(call.args[1].nbytes for call in sent.call_args_list) < 100
+        assert not recorded and sum(call.args[1].nbytes for call in sent.call_args_list) < 100
         logits += list(model.feed([first, second], [TOKENS[128:140], TOKENS[:3]]))
         first.truncate(100)
         assert np.array_equal(first.feed(TOKENS[100:126]), logits[2])

@@ -1,11 +1,9 @@
 """Scans, sorts and scatters of long rows on a GPU: against NumPy, and with nothing left on one thread."""
 
-from unittest.mock import patch
-
 import numpy as np
 import pytest
 from support.gpu_graphs import graph, spread
-from support.gpu_runs import KINDS, QUICK_KINDS, running
+from support.gpu_runs import KINDS, QUICK_KINDS, batches, running
 
 import treadle as td
 from treadle import schedules
@@ -76,11 +74,11 @@ def test_the_last_write_wins_in_place_and_a_wild_index_is_an_error(kind):
 def test_state_on_the_device_is_not_copied(kind):
     shapes = {"x": ((2, 50, 8), "float32"), "new": ((2, 3, 8), "float32"), "starts": ((2,), "int64")}
     model, new = spread(kind, "R.scatter_rows(x, new, starts, 1)", **shapes), whole(2, 3, 8)
-    with running(kind) as device, patch.object(device, "prepare", wraps=device.prepare) as recorded:
+    with running(kind) as device, batches() as recorded:
         x = resident.zeros(device, (2, 50, 8), "float32")
         model.run({"x": x, "new": new, "starts": np.array([0, 9])}, out={"output": x})
         result = model(x, -new, np.array([3, 12]))
-    assert [len(call.args[0]) for call in recorded.call_args_list] == [1, 2]
+    assert recorded == [1, 2]
     np.testing.assert_array_equal(np.stack([result[0, :6], result[1, 9:15]]), np.concatenate([new, -new], 1))
 
 

@@ -18,6 +18,7 @@ from support.native_runs import assert_same, interpreted, run
 from support.systems import require_posix
 from treadle import dtype as dt
 from treadle.runtime.gpu import cuda, nvrtc, opencl
+from treadle.runtime.gpu.stubs import Stubs
 from treadle.target import present_gpu
 
 IS_REAL = bool(os.environ.get("TREADLE_REAL_GPU"))
@@ -87,6 +88,15 @@ def running(kind):
     else:
         with pytest.MonkeyPatch.context() as patch:
             yield emulate(patch)
+
+
+@contextmanager
+def batches():
+    """A list of how many launches are in each batch that is recorded inside. A replayed one is not."""
+    sizes, launches = [], Stubs.launches
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Stubs, "launches", lambda self, rows, slot: sizes.append(len(rows)) or launches(self, rows, slot))
+        yield sizes
 
 
 def small_numbers(func, seed=0):

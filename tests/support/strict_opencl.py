@@ -1,5 +1,6 @@
 """An OpenCL device with the limits of a small GPU, in front of the one that is present, which allows far more."""
 
+import ctypes
 import math
 from contextlib import contextmanager
 from functools import cache
@@ -7,8 +8,12 @@ from functools import cache
 import pytest
 
 from support.gpu_runs import require_opencl
-from treadle.runtime.gpu import opencl
+from treadle.runtime.gpu import opencl, opencl_kernels
+from treadle.runtime.gpu.opencl_kernels import driver_function
 from treadle.target import present_gpu
+
+_WORD, _COUNT, _SIZES = ctypes.c_void_p, ctypes.c_uint, ctypes.POINTER(ctypes.c_size_t)
+_ENQUEUE = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, _WORD, _COUNT, _SIZES, _SIZES, _SIZES, _COUNT, _WORD, _WORD)
 
 
 class _Facade:
@@ -48,10 +53,17 @@ def small_gpu(kernel_threads=256, **changes):
 
         return _Facade(inner := cl.Kernel(program, name), get_work_group_info=info)
 
-    def enqueue(queue, kernel, threads, block):
+    @_ENQUEUE
+    def enqueue(*args):
+        block = args[5][:3]
         if math.prod(block) > kernel_threads or any(map(int.__gt__, block, device.max_work_item_sizes)):
-            refuse("INVALID_WORK_GROUP_SIZE")
-        return cl.enqueue_nd_range_kernel(queue, kernel.inner, threads, block)
+            return cl.status_code.INVALID_WORK_GROUP_SIZE
+        return _ENQUEUE(driver_function("clEnqueueNDRangeKernel"))(*args)
+
+    def function(name):
+        return (
+            ctypes.cast(enqueue, ctypes.c_void_p).value if name == "clEnqueueNDRangeKernel" else driver_function(name)
+        )
 
     module = _Facade(
         cl,
@@ -60,9 +72,9 @@ def small_gpu(kernel_threads=256, **changes):
         Buffer=buffer,
         Program=program,
         Kernel=kernel,
-        enqueue_nd_range_kernel=enqueue,
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(present_gpu, "opencl_choice", lambda: device)
         patch.setattr(opencl, "opencl_device", cache(lambda: opencl.OpenCLDevice(module, device)))
+        patch.setattr(opencl_kernels, "driver_function", function)
         yield

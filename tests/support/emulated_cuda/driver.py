@@ -21,6 +21,7 @@ _MODES = real.CUstreamCaptureMode
 _WITHOUT_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush", "cuThread")
 _UNSAFE_IN_CAPTURE = ("cuMemAlloc", "cuMemFree", "cuStreamSynchronize", "cuEventSynchronize")
 _FAULTS = {b"a misaligned address": "MISALIGNED_ADDRESS", b"a trap": "LAUNCH_FAILED"}
+_LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, *[ctypes.c_uint] * 7, *[ctypes.c_uint64] * 3)
 _MEMORY_BYTES = 1 << 32
 _GUARD = 256
 _JUNK = 0xFF  # as a float it is NaN
@@ -74,7 +75,7 @@ class Driver:
 
     def __init__(self, arch=90, version=(13, 0), multiprocessors=132):
         self._arch, self._version, self._multiprocessors = arch, list(version), multiprocessors
-        self.calls, self.is_capturing = Counter(), False
+        self.calls, self.is_capturing, self._raised = Counter(), False, []
         self.allocations, self._objects, self._dynamic_bytes, self._sticky_error = {}, {}, {}, None
         self._numbers, self._thread, self._lock = itertools.count(16), threading.local(), threading.RLock()
 
@@ -84,6 +85,8 @@ class Driver:
             return original
 
         def call(*args):
+            if self._raised:
+                raise self._raised.pop()
             if name not in self.calls:
                 _require_acceptable(original, args)
             self.calls[name] += 1
@@ -235,6 +238,21 @@ class Driver:
 
     def _cuModuleUnload(self, module):
         self._delete(real.CUmodule, module)
+
+    def _cuGetProcAddress(self, symbol, version, flags):
+        """The function is called from native code, so the next call of any other raises what it finds wrong."""
+        assert (symbol, flags) == (b"cuLaunchKernel", 0) and 4000 <= version <= self._cuDriverGetVersion()
+
+        def launch(function, *rest):
+            *shape, stream, pointers, extra = rest
+            try:
+                return self.cuLaunchKernel(real.CUfunction(function), *shape, real.CUstream(stream), pointers, extra)[0]
+            except BaseException as error:
+                self._raised.append(error)
+                return real.CUresult.CUDA_ERROR_UNKNOWN
+
+        self._native_launch = _LAUNCH(launch)
+        return ctypes.cast(self._native_launch, ctypes.c_void_p).value
 
     def _cuLaunchKernel(self, function, *rest):
         *shape, shared_bytes, stream, pointers, extra = rest

@@ -11,14 +11,15 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from treadle.errors import InputError, TargetError
 from treadle.runtime import dlpack
 from treadle.runtime.gpu.code import Code, KernelRecord
-from treadle.runtime.gpu.device import Device, DriverError, Launch
+from treadle.runtime.gpu.device import Device, DriverError, Kernels, Launches
+from treadle.runtime.gpu.launching import addresses_in, call_each, call_table
 from treadle.runtime.gpu.nvrtc import TO_VERSION_12, release_of
 from treadle.target import present_gpu
 from treadle.target.present_gpu import CUDA_ORDINAL
@@ -32,6 +33,8 @@ _ADVICE = dict.fromkeys(_STICKY.split(), "CUDA stays unusable in this process, s
     "LAUNCH_OUT_OF_RESOURCES": "the block needs more registers than there are, so give it fewer threads",
 }
 _WRONG_IMAGE = ("NO_BINARY_FOR_GPU", "INVALID_IMAGE", "INVALID_SOURCE", "INVALID_PTX", "UNSUPPORTED_PTX_VERSION")
+_LAUNCH_VERSION = 4000
+"""CUDA 4.0, which gave `cuLaunchKernel` the parameters that it is called with here."""
 
 
 @cache
@@ -47,14 +50,10 @@ class CUDAError(DriverError):
         self.status = status
 
 
-class _Module:
-    """Kernels keep it alive."""
-
-
-class _Kernel(NamedTuple):
-    function: Any
-    dynamic_bytes: int
-    module: _Module
+def _error(function: str, status: Any) -> CUDAError:
+    short = status.name.removeprefix("CUDA_ERROR_")
+    advice = f"; {_ADVICE[short]}" if short in _ADVICE else ""
+    return CUDAError(f"CUDA's {function} failed with {status.name}{advice}", short)
 
 
 class CUDADevice(Device):
@@ -63,14 +62,13 @@ class CUDADevice(Device):
         self._context = self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", CUDA_ORDINAL))
         with self.current():
             self.stream = self.call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self.launch_function = int(self.call("cuGetProcAddress", b"cuLaunchKernel", _LAUNCH_VERSION, 0))
 
     def call(self, name: str, *args: Any) -> Any:
         """Each of the bindings' functions returns its status, and then its results."""
         status, *results = getattr(self.driver, name)(*args)
         if status:
-            short = status.name.removeprefix("CUDA_ERROR_")
-            advice = f"; {_ADVICE[short]}" if short in _ADVICE else ""
-            raise CUDAError(f"CUDA's {name} failed with {status.name}{advice}", short)
+            raise _error(name, status)
         return results[0] if results else None
 
     @contextmanager
@@ -92,14 +90,17 @@ class CUDADevice(Device):
         with suppress(TargetError), self.current():
             self.call(destructor, handle)
 
-    def _release_with(self, owner: object, destructor: str, handle: Any) -> None:
+    def release_with(self, owner: object, destructor: str, handle: Any) -> None:
         weakref.finalize(owner, self.release, destructor, handle).atexit = False
 
-    def load(self, code: Code) -> list[Any]:
-        handle = self._load_module(code)
-        module = _Module()
-        self._release_with(module, "cuModuleUnload", handle)
-        return [_Kernel(self._function(handle, kernel), kernel["dynamic_bytes"], module) for kernel in code.kernels]
+    def load(self, codes: Sequence[Code]) -> Kernels:
+        kernels, rows = _Kernels(self), []
+        for code in (code for code in codes if code.kernels):
+            module = self._load_module(code)
+            self.release_with(kernels, "cuModuleUnload", module)
+            rows += [(int(self._function(module, each)), each["dynamic_bytes"]) for each in code.kernels]
+        kernels.table = np.array(rows, np.int64).reshape(-1, 2)
+        return kernels
 
     def _load_module(self, code: Code) -> Any:
         """The cubin serves its own architecture. For a later one the driver compiles the PTX, unless that is newer."""
@@ -172,59 +173,56 @@ class CUDADevice(Device):
             raise InputError(f"{name!r} is on GPU {ordinal}, but Treadle uses the first; set CUDA_VISIBLE_DEVICES")
         return dlpack.from_dlpack(name, value, int(self.stream), is_written)
 
-    def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        return _Launcher(self, launches)
 
-    def graph_of(self, owner: object, launches: Sequence[_Packed]) -> Any:
-        """A graph, which lasts as long as `owner`, of the launches in order.
+class _Kernels(Kernels):
+    """`table` has a row for each: its function, and its bytes of dynamic shared memory."""
 
-        It is built node by node. A capture would be spoiled by any thread that synchronised the device meanwhile, and
-        that thread's call would fail too.
-        """
-        graph, before = self.call("cuGraphCreate", 0), list[Any]()
-        try:
-            for launch, _, pointers in launches:
-                node = self.driver.CUDA_KERNEL_NODE_PARAMS()
-                node.func, node.sharedMemBytes = launch.kernel.function, launch.kernel.dynamic_bytes
-                node.gridDimX, node.gridDimY, node.gridDimZ = launch.grid
-                node.blockDimX, node.blockDimY, node.blockDimZ = launch.block
-                node.kernelParams = pointers.ctypes.data
-                before = [self.call("cuGraphAddKernelNode", graph, before, len(before), node)]
-            executable = self.call("cuGraphInstantiate", graph, 0)
-        finally:
-            self.driver.cuGraphDestroy(graph)
-        self._release_with(owner, "cuGraphExecDestroy", executable)
-        return executable
+    def __init__(self, device: CUDADevice) -> None:
+        self.device, self.table = device, np.empty((0, 2), np.int64)
+
+    def prepare(self, launches: Launches) -> Callable[[], None]:
+        return _Batch(self, launches)
 
 
-class _Launcher:
+class _Batch:
     """From their second run on, several launches are one CUDA graph, which costs about as much to start as one."""
 
-    def __init__(self, device: CUDADevice, launches: Sequence[Launch]) -> None:
-        self._device, self._launches = device, [_Packed.of(launch) for launch in launches]
+    def __init__(self, kernels: _Kernels, launches: Launches) -> None:
+        self._kernels, self._device, self._args = kernels, kernels.device, launches.args
+        self._pointers = addresses_in(self._args)
+        functions, dynamic_bytes = kernels.table[launches.numbers].T
+        shape = *launches.grids.T, *launches.blocks.T, dynamic_bytes
+        arguments = functions, *shape, int(self._device.stream), addresses_in(self._pointers)[:, 0]
+        self._calls = call_table(self._device.launch_function, len(functions), *arguments)
         self._has_run, self._graph = False, None
 
     def __call__(self) -> None:
         device = self._device
-        if self._has_run and self._graph is None and len(self._launches) > 1:
-            self._graph = device.graph_of(self, self._launches)
+        if self._has_run and self._graph is None and len(self._calls) > 1:
+            self._graph = self._new_graph()
         self._has_run = True
         if self._graph is not None:
-            return device.call("cuGraphLaunch", self._graph, device.stream)
-        for (kernel, grid, block, *_), _, pointers in self._launches:
-            shape = (*grid, *block, kernel.dynamic_bytes)
-            device.call("cuLaunchKernel", kernel.function, *shape, device.stream, pointers.ctypes.data, 0)
+            device.call("cuGraphLaunch", self._graph, device.stream)
+        elif failure := call_each(self._calls):
+            raise _error("cuLaunchKernel", device.driver.CUresult(failure.status))
 
+    def _new_graph(self) -> Any:
+        """It is built node by node.
 
-class _Packed(NamedTuple):
-    """`values` are the arguments, each at the start of 8 bytes. The driver takes the array of `pointers` to them."""
-
-    launch: Launch
-    values: np.ndarray
-    pointers: np.ndarray
-
-    @staticmethod
-    def of(launch: Launch) -> _Packed:
-        args = [np.int64(arg) if isinstance(arg, int) else arg for arg in (*launch.args, *(launch.slot or ()))]
-        values = np.frombuffer(b"".join(arg.tobytes().ljust(8, b"\0") for arg in args), np.uint64).copy()
-        return _Packed(launch, values, np.arange(len(args), dtype=np.uint64) * 8 + values.ctypes.data)
+        A capture would be spoiled by any thread that synchronised the device meanwhile, and that thread's call would
+        fail too.
+        """
+        device = self._device
+        graph, before = device.call("cuGraphCreate", 0), list[Any]()
+        try:
+            for _, function, *shape, dynamic_bytes, _, pointers, _ in self._calls.tolist():
+                node = device.driver.CUDA_KERNEL_NODE_PARAMS()
+                node.func, node.sharedMemBytes = device.driver.CUfunction(function), dynamic_bytes
+                node.gridDimX, node.gridDimY, node.gridDimZ, node.blockDimX, node.blockDimY, node.blockDimZ = shape
+                node.kernelParams = pointers
+                before = [device.call("cuGraphAddKernelNode", graph, before, len(before), node)]
+            executable = device.call("cuGraphInstantiate", graph, 0)
+        finally:
+            device.driver.cuGraphDestroy(graph)
+        device.release_with(self, "cuGraphExecDestroy", executable)
+        return executable

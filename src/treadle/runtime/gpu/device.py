@@ -5,33 +5,51 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.errors import InputError, TargetError
-from treadle.runtime.gpu.code import Code
+from treadle.runtime.gpu.code import Code, KernelRecord
 
 ARGUMENT_ALIGNMENT = 32
 """Kernels take it that every array begins at a multiple of this, so that they can load vectors and matrix tiles."""
+ERROR_SLOT = "error slot"
+"""In place of a dtype: the address at which a failed check is reported."""
 
 
 class DriverError(TargetError):
     """A call of the driver has failed. After some failures, such as a kernel's crash, so does every later one."""
 
 
-class Launch(NamedTuple):
-    """`kernel` is one that `Device.load` gave. An address among the `args` is an int, and a scalar is NumPy's.
+class Launches(NamedTuple):
+    """Each array has a row for each launch. `numbers` say which of a program's kernels it is of.
 
-    If the kernel can fail, `slot` is the address of the error slot and the number of its first message.
+    `args` are laid out as `parameter_types` says, each in the lowest bytes of an int64.
     """
 
-    kernel: Any
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    args: tuple[int | np.generic, ...]
-    slot: tuple[int, int] | None
+    numbers: np.ndarray
+    grids: np.ndarray
+    blocks: np.ndarray
+    args: np.ndarray
+
+
+def parameter_types(records: Sequence[KernelRecord]) -> np.ndarray:
+    """A row of dtypes for each kernel, filled up with "". One that can fail ends with `ERROR_SLOT` and an int64."""
+    types = np.full((len(records), 2 + max((len(record["types"]) for record in records), default=0)), "", object)
+    for row, record in zip(types, records):
+        own = [*record["types"], *((ERROR_SLOT, "int64") if record["messages"] else ())]
+        row[: len(own)] = own
+    return types
+
+
+class Kernels(ABC):
+    """Those of a program, on a device, in the order of its codes."""
+
+    @abstractmethod
+    def prepare(self, launches: Launches) -> Callable[[], None]:
+        """A function that starts the launches each time that it is called. Neither runs Python for each of them."""
 
 
 class Device(ABC):
@@ -41,8 +59,7 @@ class Device(ABC):
         return nullcontext()
 
     @abstractmethod
-    def load(self, code: Code) -> list[Any]:
-        """Its kernels, in order."""
+    def load(self, codes: Sequence[Code]) -> Kernels: ...
 
     @abstractmethod
     def allocate(self, size: int, starts: Sequence[int] = ()) -> int | None:
@@ -63,10 +80,6 @@ class Device(ABC):
     def copy(self, target: int, source: int, size: int) -> None: ...
 
     @abstractmethod
-    def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """A function that starts the launches, each time that it is called, at the least cost."""
-
-    @abstractmethod
     def wait(self) -> None: ...
 
     @abstractmethod
@@ -79,7 +92,10 @@ class Device(ABC):
 
 
 class Memory:
-    """Some of a device's memory, which grows to the largest size asked of it, and is freed with this object."""
+    """Some of a device's memory, which grows to the largest size asked of it, and is freed with this object.
+
+    When it has to grow a little it takes some more, or a size that rises at each call would reallocate at each.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device, self._size, self.address = device, -1, 0
@@ -92,10 +108,18 @@ class Memory:
         if not 0 <= size <= self._size:
             self._device.wait()
             self._release()
-            self._size, address = -1, self._device.allocate(max(size, 1), starts) if size >= 0 else None
-            if address is None:
+            roomy, self._size = self._size + self._size // 4, -1
+            with suppress(InputError):  # one buffer may hold `size`, and not that
+                if 0 <= size < roomy and self._allocate(roomy, starts):
+                    return self.address
+            if size < 0 or not self._allocate(size, starts):
                 raise InputError(f"this call needs {size % 2**64:,} bytes of the device's memory, which is too much")
-            self._size, self.address = size, address
-            self._release = release = weakref.finalize(self, self._device.free, address)
-            release.atexit = False  # the driver may be gone by then
         return self.address
+
+    def _allocate(self, size: int, starts: Sequence[int]) -> bool:
+        if (address := self._device.allocate(max(size, 1), starts)) is None:
+            return False
+        self._size, self.address = size, address
+        self._release = release = weakref.finalize(self, self._device.free, address)
+        release.atexit = False  # the driver may be gone by then
+        return True

@@ -8,7 +8,6 @@ quarter of the device's memory, so an allocation for many arrays is cut into sev
 from __future__ import annotations
 
 import itertools
-import math
 import re
 import sys
 import warnings
@@ -26,7 +25,8 @@ from treadle import dtype as dt
 from treadle.errors import InputError, TargetError, require_extra
 from treadle.runtime.dlpack import device_array
 from treadle.runtime.gpu.code import Code
-from treadle.runtime.gpu.device import Device, DriverError, Launch
+from treadle.runtime.gpu.device import Device, DriverError, Kernels, parameter_types
+from treadle.runtime.gpu.opencl_kernels import OpenCLKernels
 from treadle.target.present_gpu import opencl_choice
 
 _RANGE = 1 << 41
@@ -39,16 +39,15 @@ def opencl_device() -> OpenCLDevice:
     return OpenCLDevice(require_extra("pyopencl", "opencl", "running OpenCL"), opencl_choice())
 
 
-class _Kernel(NamedTuple):
-    program: Any
-    name: str
-
-
 class _Pieces(NamedTuple):
     """The buffers of one allocation, and the offset at which each begins."""
 
     starts: Sequence[int]
     buffers: Sequence[Any]
+
+
+_NO_PIECES = _Pieces([0], [None])
+"""An empty array has no buffer."""
 
 
 @dataclass(eq=False)
@@ -77,15 +76,20 @@ class OpenCLDevice(Device):
         except self._cl.Error as error:
             raise DriverError(f"OpenCL failed on {self._device.name}: {error}") from None
 
-    def load(self, code: Code) -> list[Any]:
+    def load(self, codes: Sequence[Code]) -> Kernels:
+        programs = [(self._build(code), code.kernels) for code in codes if code.kernels]
+        kernels = [self._cl.Kernel(program, record["name"]) for program, records in programs for record in records]
+        types = parameter_types([record for code in codes for record in code.kernels])
+        return OpenCLKernels(self._cl, self._device, self.queue, kernels, types, self._locate_all)
+
+    def _build(self, code: Code) -> Any:
         cl, device, source = self._cl, self._device, code.portable.decode()
         self._require_float64(source)
         rounds = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if rounds else [])]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            program = cl.Program(self._context, source).build(options)
-        return [_Kernel(program, kernel["name"]) for kernel in code.kernels]
+            return cl.Program(self._context, source).build(options)
 
     def _require_float64(self, source: str) -> None:
         """Some drivers would take the source, and compute its doubles as floats."""
@@ -129,11 +133,22 @@ class OpenCLDevice(Device):
         del self._allocations[address // _RANGE]
 
     def _locate(self, address: int) -> tuple[Any, int]:
-        """An empty array has no buffer."""
-        starts, buffers = self._allocations.get(address // _RANGE) or ([0], [None])
+        starts, buffers = self._allocations.get(address // _RANGE) or _NO_PIECES
         offset = address % _RANGE - _RANGE // 2
         index = max(bisect(starts, offset) - 1, 0)
         return buffers[index], offset - starts[index]
+
+    def _locate_all(self, addresses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `_locate`, with each buffer's handle."""
+        pieces = []
+        for number in np.unique(addresses // _RANGE).tolist():
+            middle = number * _RANGE + _RANGE // 2
+            for start, buffer in zip(*self._allocations.get(number) or _NO_PIECES):
+                lowest = middle + start if start else number * _RANGE
+                pieces.append((lowest, middle + start, buffer.int_ptr if buffer else 0))
+        lowest_addresses, origins, handles = np.array(pieces, np.int64).reshape(-1, 3).T
+        places = np.searchsorted(lowest_addresses, addresses, "right") - 1
+        return handles[places], addresses - origins[places]
 
     def upload(self, address: int, source: np.ndarray) -> None:
         done = 0
@@ -175,44 +190,3 @@ class OpenCLDevice(Device):
             weakref.finalize(loan, self.free, loan.address)
         address = loan.address + value.offset if loan else 0
         return device_array(loan, address, value.shape, value.strides, dt.canonical(value.dtype), False)
-
-    def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """Each launch has a kernel object of its own, whose arguments are set once."""
-        bound = [(each, self._bound(each), tuple(map(int.__mul__, each.grid, each.block))) for each in launches]
-        enqueue, queue = self._cl.enqueue_nd_range_kernel, self.queue
-
-        def start() -> None:
-            for launch, kernel, threads in bound:
-                try:
-                    enqueue(queue, kernel, threads, launch.block)
-                except self._cl.Error:
-                    self._require_threads_fit(kernel, launch)
-                    raise
-
-        return start
-
-    def _bound(self, launch: Launch) -> Any:
-        kernel = self._cl.Kernel(*launch.kernel)
-        shared = kernel.get_work_group_info(self._cl.kernel_work_group_info.LOCAL_MEM_SIZE, self._device)
-        self._require_at_most(launch, shared, self._device.local_mem_size, "bytes of shared memory", "max-shared-bytes")
-        args = [self._locate(arg)[0] if isinstance(arg, int) else arg for arg in launch.args]
-        if launch.slot:
-            args += self._locate(launch.slot[0])[0], np.int64(launch.slot[1])
-        args += (np.int64(self._locate(arg)[1]) for arg in launch.args if isinstance(arg, int))
-        for number, arg in enumerate(args):
-            kernel.set_arg(number, arg)
-        return kernel
-
-    def _require_threads_fit(self, kernel: Any, launch: Launch) -> None:
-        """A kernel's own limit falls as it takes more registers. Some drivers allow more, so this is asked late."""
-        own = kernel.get_work_group_info(self._cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
-        self._require_at_most(launch, math.prod(launch.block), own, "threads in a block", "max-threads-per-block")
-        for axis, need, most in zip("xyz", launch.block, self._device.max_work_item_sizes):
-            self._require_at_most(launch, need, most, f"threads along {axis}", "max-threads-per-block")
-
-    def _require_at_most(self, launch: Launch, need: int, most: int, what: str, option: str) -> None:
-        if need > most:
-            raise TargetError(
-                f"{launch.kernel.name} needs {need:,} {what}, but {self._device.name} allows it {most:,}; "
-                f'compile with target="opencl --{option}={most}"'
-            ) from None

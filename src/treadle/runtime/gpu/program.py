@@ -14,7 +14,8 @@ from treadle.runtime.dlpack import DeviceArray, require_plain_memory, with_plain
 from treadle.runtime.gpu import cuda, opencl
 from treadle.runtime.gpu.code import Code
 from treadle.runtime.gpu.device import Device, Memory
-from treadle.runtime.gpu.session import Loaded, LoadedKernel, Session
+from treadle.runtime.gpu.session import Loaded, Session
+from treadle.runtime.gpu.stubs import Stubs
 from treadle.runtime.gpu.transfers import Transfer
 from treadle.runtime.program import ALLOCATE, Call, Program, new_array
 from treadle.runtime.signature import Parameter, Signature
@@ -56,20 +57,10 @@ class GPUProgram(Program):
                     _uploaded(device, segment, sorted({offset for owner, offset in places if owner == number}))
                     for number, segment in enumerate(self._weights)
                 ]
-                loaded = self._load_kernels(device)
+                assert self._library is not None
+                stubs = Stubs(self._codes, self._library.address)
+                loaded = Loaded(device, self._main, device.load(self._codes), stubs, self._labels)
                 self._sessions, self._loaded = Spares(partial(Session, loaded)), loaded
-
-    def _load_kernels(self, device: Device) -> Loaded:
-        assert self._library is not None
-        address, kernels, messages = self._library.address, {}, list[str]()
-        for code in self._codes:
-            for record, handle in zip(code.kernels, device.load(code) if code.kernels else ()):
-                first = len(messages) if record["messages"] else None
-                kernels[address(record["stub"])] = LoadedKernel(handle, record["types"], first)
-                messages += record["messages"]
-        host = self._codes[0]
-        reader = None if host.reader is None else address(host.reader)
-        return Loaded(device, self._main, kernels, reader, host.reads, messages, self._labels)
 
     def prepare(self, arguments: Sequence[Any]) -> Call:
         if self._loaded is None:

@@ -16,6 +16,7 @@ from support.small_models import make_model, perceptron
 
 import treadle as td
 from treadle.cli import main
+from treadle.script import T
 
 pytestmark = needs("gcc")
 SANITIZERS = ("-O1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
@@ -67,6 +68,18 @@ def test_it_runs_on_aarch64(network, options, tmp_path):
     model, x, want = network
     exported = Exported(model, tmp_path, ("-O2", "-static"), "aarch64-linux-gnu-gcc", ["qemu-aarch64"], **options)
     np.testing.assert_allclose(exported(x)[0], want, rtol=1e-4)
+
+
+@needs("aarch64-linux-gnu-gcc")
+def test_a_multiply_add_on_aarch64_has_the_type_of_other_vectors(tmp_path):
+    @T.prim_func
+    def either(A: T.Buffer((4,), "float32"), n: T.int64):
+        for i in T.vectorized(4):
+            A[i] = T.if_then_else(n > 0, A[i] + A[i], T.fmuladd(A[i], A[i], A[i]))
+
+    (source := tmp_path / "either.c").write_text(td.build(either, "c --vectors=1").source())
+    assert "td_fmuladd_f32x4" in source.read_text()
+    compile_c("-c", "-Wno-unused", source, "-o", tmp_path / "either.o", compiler="aarch64-linux-gnu-gcc")
 
 
 @needs("nm")

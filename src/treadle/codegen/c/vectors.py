@@ -262,7 +262,7 @@ class VectorStatements(Statements):
         if bits == 128:
             spellings["defined(__FMA__)"] = f"__builtin_ia32_vfmadd{x86}(a, b, c)"
             neon = f"__builtin_aarch64_fmav{self._lanes}{arm}"
-            spellings[f"td_has({neon})"] = f"{neon}(a, b, c)"
+            spellings[f"td_has({neon})"] = f"(({self._vector(dtype)}){neon}(a, b, c))"  # its own type is NEON's
         elif bits == 256:
             spellings["defined(__FMA__)"] = f"__builtin_ia32_vfmadd{x86}256(a, b, c)"
         elif bits == 512:  # in every lane, with the current rounding mode

@@ -209,3 +209,20 @@ def test_any_program_keeps_its_answer_and_can_be_launched(number, kind):
     schedules.apply(sch, kind, constants=[0] * (number % 2))
     assert_same_answers(original, sch.mod["main"], native=False)
     assert launches_in(td.build(sch.mod, kind))
+
+
+@pytest.mark.parametrize("kind", QUICK_KINDS)
+@pytest.mark.parametrize(
+    "sides", [lambda k, n: (1, 50 - k, 12 - n), lambda k, n: (1, k + 6, n + 6)], ids=["bounded", "sums"]
+)
+def test_a_transposition_gets_a_tile_of_fixed_size_whatever_its_sides_are(kind, sides):
+    k, n, channels = map(te.size_var, "knc")
+    sizes, x = te.placeholder((k, n)), te.placeholder((*sides(k, n), channels))
+    func = te.create_prim_func([sizes, x, ops.permute_dims(x, (0, 3, 1, 2))])
+    with running(kind):
+        schedules.apply(sch := td.Schedule(func), kind)
+        compiled = td.build(sch.mod, kind)
+        array = np.random.default_rng(0).random((*sides(3, 2), 37), "float32")
+        wanted = array.transpose(0, 3, 1, 2)
+        compiled(np.zeros((3, 2), "float32"), array, result := np.zeros(wanted.shape, "float32"))
+    assert np.array_equal(result, wanted)

@@ -1,9 +1,10 @@
-"""Scans, sorts and scatters of long rows on a GPU: against NumPy, and with nothing left on one thread."""
+"""Scans, sorts, scatters and the like on a GPU: against NumPy or ONNX Runtime, and with nothing left on one thread."""
 
 import numpy as np
 import pytest
 from support.gpu_graphs import graph, spread
 from support.gpu_runs import KINDS, QUICK_KINDS, batches, running
+from support.onnx_models import expected, written
 
 import treadle as td
 from treadle import schedules
@@ -43,6 +44,26 @@ def test_the_top_of_any_length_keeps_ties_in_order_and_nan_first(kind):
         x[::41, 0] = np.nan
         order = np.argsort(-np.nan_to_num(x, nan=99), 0, kind="stable")[:70]
         np.testing.assert_array_equal(model(x), (np.take_along_axis(x, order, 0), order))
+
+
+def test_determinants_of_any_size(kind):
+    model, x = spread(kind, "R.det(x)", x=((4, "n", "n"), "float64")), rng.standard_normal((4, 70, 70))
+    x[1, :, 5], x[2, 40, 3], x[3] = 0, np.nan, np.eye(70)[::-1]
+    for matrices in (x, x[:, :1, :1], x[:, :0, :0]):
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(model(matrices), np.linalg.det(matrices), 1e-10)
+
+
+@SLOW
+def test_overlapping_boxes_are_suppressed_a_tile_at_a_time(kind):
+    proto = written("""(float[2, n, 4] boxes, float[2, 3, n] scores, int64 most, float overlap, float least)
+        => (int64[k, 3] y) { y = NonMaxSuppression(boxes, scores, most, overlap, least) }""")
+    model = td.compile(proto, kind)
+    assert not any(kernel.warnings for kernel in model.kernels)
+    for count, most in ((300, 999), (300, 70), (64, 5), (1, 0)):
+        feeds = {"boxes": rng.random((2, count, 4), "float32"), "scores": whole(2, 3, count), "most": np.array(most)}
+        feeds |= {"overlap": np.array(0.4, "float32"), "least": np.array(-7, "float32")}
+        np.testing.assert_array_equal(model(*feeds.values()), expected(proto, feeds)[0])
 
 
 @SLOW

@@ -7,25 +7,30 @@ from support.gpu_graphs import graph
 
 import treadle as td
 from treadle import schedules
-from treadle.script import T
+from treadle.ops.determinant import det
+from treadle.script import R, T
 
 
-def warnings_of(mod):
+def warnings_of(*shape):
+    """Of a determinant's plain loops, which `td.compile` would respell."""
+    builder, x = td.BlockBuilder(), R.Var("x", R.Tensor(shape, "float32"))
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit_te(det, x))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        (kernel,) = td.compile(mod, "opencl").kernels
+        (kernel,) = td.compile(builder.get(), "opencl").kernels
     assert [each.category for each in caught] == [td.PerformanceWarning] * bool(kernel.warnings)
     return kernel.warnings
 
 
 def test_a_few_long_rows_are_named_with_the_reason():
-    (alone,), (few,) = (warnings_of(graph("R.det(x)", x=(shape, "float32"))) for shape in ((90, 90), (3, 90, 90)))
+    (alone,), (few,) = warnings_of(90, 90), warnings_of(3, 90, 90)
     assert alone.startswith('block "T_det" runs on one thread: ') and "in order" in alone
     assert "threads in one block, for 108 multiprocessors: each of its rows takes one thread" in few
 
 
-@pytest.mark.parametrize("shape", [(4, 4), (20000, 30, 30), ("n", 30, 30)])
+@pytest.mark.parametrize("shape", [(4, 4), (20000, 30, 30), (T.Var("n"), 30, 30)])
 def test_little_work_or_many_rows_earn_none(shape):
-    assert warnings_of(graph("R.det(x)", x=(shape, "float32"))) == ()
+    assert warnings_of(*shape) == ()
 
 
 def test_a_recurrence_of_unknown_length_says_what_depends_on_what():

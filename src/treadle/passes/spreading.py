@@ -17,12 +17,13 @@ from treadle.target.gpu import GPUTarget
 _SHORT_SCAN = 256
 _SHORT_SORT = 64
 _FEW_UPDATES = 32
+_SMALL_MATRIX = 32
 """Up to these lengths, a thread for each row takes about as long as the further launches would."""
 
 
 def spread_long_rows(graph: Graph, target: GPUTarget) -> Graph:
     rules = _Spreader(target.costs.busy_threads // 4)
-    return rewrite(graph, rules.scan, rules.sort, _true_places, rules.scatter)
+    return rewrite(graph, rules.scan, rules.sort, _true_places, rules.scatter, rules.det, rules.suppress)
 
 
 class _Spreader:
@@ -52,6 +53,18 @@ class _Spreader:
             wanted = "values" if call.op.name == "sort" else "indices"
             attrs |= {"k": call.args[0].shape[attrs["axis"]], "ret_type": wanted, "largest": attrs.pop("descending")}
         return graph.emit_all(op("topk_by_merging", *call.args, **attrs))
+
+    def det(self, graph: Rewriter, call: OpCall, _: tuple[Value, ...]) -> Replacement:
+        shape = call.args[0].shape if call.op.name == "det" else ()
+        if not shape or not self._is_lopsided(shape[-1], shape[:-2], _SMALL_MATRIX):
+            return None
+        return graph.emit(op("det_by_steps", *call.args))
+
+    def suppress(self, graph: Rewriter, call: OpCall, _: tuple[Value, ...]) -> Replacement:
+        shape = call.args[1].shape if call.op.name == "vision.suppress_overlaps" else ()
+        if not shape or not self._is_lopsided(shape[2], shape[:2], _SHORT_SORT):
+            return None
+        return graph.emit(op("vision.suppress_overlaps_by_tiles", *call.args, **call.attrs))
 
     def scatter(self, graph: Rewriter, call: OpCall, _: tuple[Value, ...]) -> Replacement:
         """Either spelling leaves updates that may land in any order, which the rule for loops then finds."""

@@ -16,7 +16,8 @@ from treadle.analysis.coverage import private_depth
 from treadle.analysis.dependence import distances
 from treadle.analysis.sites import Access, Site
 from treadle.analysis.structure import loads_in, sole_store
-from treadle.ir.expr import ZERO, Buffer, Expr, Var, product, static
+from treadle.arith.analyzer import Analyzer
+from treadle.ir.expr import ZERO, Buffer, Const, Expr, Var, product, static
 from treadle.ir.gpu_builtins import FRAGMENT_SCOPES, is_warp_operation
 from treadle.ir.stmt import For
 from treadle.ir.visit import same
@@ -84,6 +85,7 @@ def plan_home(nest: Nest, variations: Variations, buffer: Buffer, own_depth: int
     fixed = {index for axis, index in nest.indices.items() if axis in axes}
     fixed |= private - {loop.var for loop in merged}
     tile, origin = _tile(nest, accesses, fixed)
+    tile = tile if is_global else replace(tile, shape=tuple(map(_constant_if_bounded, tile.shape)))
     tile = aligned(tile, alignment) if alignment else tile
 
     if is_global and _can_be_local(nest, tile, bound):
@@ -112,6 +114,13 @@ def _tile(nest: Nest, accesses: Sequence[Access], fixed: set[Var]) -> tuple[Buff
         ordered.append(replace(access, site=site))
     depth = sum(var in fixed for var, _, _ in nest.unified(accesses[0]).site.loops) + nest.host_depth(accesses[0])
     return smallest_box(ordered, depth)
+
+
+def _constant_if_bounded(size: Expr) -> Expr:
+    """One such as `12 - k`, which is less than a tile, is reserved at its largest."""
+    analyzer = Analyzer()
+    most = analyzer.bounds(analyzer.linear(size))[1]
+    return Const(max(int(most), 0)) if most <= _MOST_LOCAL_BYTES else size
 
 
 def _stacked(tile: Buffer, counts: Sequence[Expr]) -> Buffer:

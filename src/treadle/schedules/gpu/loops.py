@@ -100,8 +100,8 @@ def _nests(ctx: Context, body: Body) -> list[For]:
 
 
 def _are_launches(ctx: Context, loop: For, nests: Sequence[For]) -> bool:
-    """Whether a loop must keep its order, and each of its steps is several nests that are worth a launch."""
-    is_large = all(size(*(each.extent for each in perfect_nest(nest))) > _FEW_STEPS for nest in nests)
+    """Whether a loop must keep its order, and each of its steps is several nests, one of them worth a launch."""
+    is_large = any(size(*(each.extent for each in perfect_nest(nest))) > _FEW_STEPS for nest in nests)
     return len(nests) > 1 and is_large and loop.extent.pure and any(races(ctx.func, loop, None))
 
 

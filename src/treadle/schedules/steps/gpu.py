@@ -7,6 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from treadle.analysis.accesses import footprint
+from treadle.analysis.coverage import private_depth
+from treadle.analysis.regions import swept_spans
 from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, Load, Var, product, static
 from treadle.ir.stmt import For, Store
@@ -58,11 +61,26 @@ def bind_blocks(sch: BaseSchedule, loops: Sequence[LoopRV], target: Target | str
             order = [0] if len(large) > 1 else dict.fromkeys([*large, *reversed(range(len(bound)))])
             for number, axis in zip(order, "xyz"):
                 sch.bind(bound[number], f"blockIdx.{axis}")
+            if len(large) > 1 or (None in counts and len(loops) > len(groups)):
+                _require_own_tiles(sch, bound[-1])
             return bound
     except ScheduleError:
         if None not in counts or len(loops) == 1:
             raise
     return _bind_in_strides(sch, loops)
+
+
+def _require_own_tiles(sch: BaseSchedule, loop: LoopRV) -> None:
+    """Lowering shrinks a shared buffer only if it can prove which part an iteration uses, and that it fills that."""
+    found = footprint(sch.mod[loop.function])
+    depth = len(found.loop_sites[loop.var].loops)
+    for buffer, accesses in found.by_buffer.items():
+        is_inside = all(loop.var in (var for var, _, _ in access.site.loops) for access in accesses)
+        if not (buffer.scope.startswith("shared") and is_inside):
+            continue
+        sides = zip(swept_spans(accesses, depth), buffer.shape)
+        if private_depth(found, buffer) < depth or any(span is None and side.vars for span, side in sides):
+            raise ScheduleError(f"cannot prove that each block fills its own tile of {buffer.name}")
 
 
 def _bind_in_strides(sch: BaseSchedule, loops: Sequence[LoopRV]) -> list[LoopRV]:

@@ -140,7 +140,7 @@ def sample_call(name: str, func: PrimFunc, run: Callable[..., Any], sizes: dict[
             break
     else:
         advice = 'If it needs certain sizes, give them, as in check(sizes={"n": 64}).'
-        raise ScheduleError(f"cannot check: before any step, {name} refuses random inputs: {call}\n{advice}")
+        raise ScheduleError(f"cannot check: as it was at first, {name} refuses random inputs: {call}\n{advice}")
     for buffer in integers if bound < _BOUNDS[0] else ():
         wider = attempt(-1, {**bounds, buffer: _BOUNDS[0]})
         if isinstance(wider, Sample) and (wider.is_finite or not call.is_finite):

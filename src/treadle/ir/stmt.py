@@ -324,3 +324,9 @@ class PrimFunc(Attributed):
     def is_scheduled(self) -> bool:
         """Whether it is marked as scheduled by hand, by a primitive or in one of TVM's spellings."""
         return SCHEDULED in self.attrs or any(self.attrs.get(f"{ns}.is_scheduled") for ns in ("tir", "tirx"))
+
+    def specialize(self, param_map: Mapping[Any, Any]) -> PrimFunc:
+        """Fixes scalar parameters and sizes at numbers, and buffers at shapes. A key is one of those, or its name."""
+        from treadle.ir.specializing import specialize
+
+        return specialize(self, param_map)

@@ -13,9 +13,10 @@ from numbers import Integral
 from typing import Any
 
 from treadle.analysis.structure import loads_in
-from treadle.arith.analyzer import Analyzer, simplify
+from treadle.arith.analyzer import Analyzer
 from treadle.errors import InputError, UnsupportedError
 from treadle.ir.expr import COMPARISONS, ONE, ZERO, Binary, Buffer, Const, Expr, Load, Var, static
+from treadle.ir.specializing import with_buffers, with_values
 from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, For, PrimFunc, Stmt, Store
 from treadle.ir.visit import (
     blocks_in,
@@ -24,8 +25,6 @@ from treadle.ir.visit import (
     expressions_in,
     map_expressions,
     map_statements,
-    replace_buffers,
-    substitution,
     walk,
 )
 
@@ -68,10 +67,8 @@ def resized(func: PrimFunc, shapes: Mapping[Any, Sequence[int]], constants: Coll
     for (buffer, n), size in wanted.items():
         if isinstance(symbol := buffer.shape[n], Var):
             sizes.setdefault(symbol, Const(size))
-    bind = substitution(sizes)
-    fixed = {b: replace(b, shape=tuple(simplify(bind(size)) for size in b.shape)) for b in _buffers(func)}
-    func = with_buffers(replace(func, body=map_expressions(func.body, bind)), fixed)
-    func = replace(func, params=tuple(param for param in func.params if param not in sizes))
+    general, func = func, with_values(func, sizes)
+    fixed = dict(zip(general.buffers, func.buffers))
 
     growth: _Growth = {}
     for (buffer, n), size in wanted.items():
@@ -97,11 +94,6 @@ def _checked(buffer: Buffer, shape: Any) -> list[int]:
 
 def _buffers(func: PrimFunc) -> list[Buffer]:
     return [*func.buffers, *(stmt.buffer for stmt in walk(func.body) if isinstance(stmt, Allocate))]
-
-
-def with_buffers(func: PrimFunc, buffers: Mapping[Buffer, Buffer]) -> PrimFunc:
-    params = tuple(buffers[param] if isinstance(param, Buffer) else param for param in func.params)
-    return replace(func, params=params, body=replace_buffers(func.body, buffers))
 
 
 def _grown(func: PrimFunc, growth: _Growth, constants: set[Buffer]) -> PrimFunc:

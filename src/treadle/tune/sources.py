@@ -16,11 +16,11 @@ from treadle.ir.expr import Buffer
 from treadle.ir.graph import Binding, Graph
 from treadle.ir.module import Module
 from treadle.ir.names import NameSupply
+from treadle.ir.specializing import with_buffers
 from treadle.ir.stmt import PrimFunc
 from treadle.ir.visit import blocks_in
 from treadle.lowering.graph.memory import constant_positions, storage_owners
 from treadle.tune.definitions import OPTIMIZED, Definition, fused_whole, legalized
-from treadle.tune.resizing import with_buffers
 
 
 class Source(NamedTuple):

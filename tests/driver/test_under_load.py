@@ -159,7 +159,7 @@ def test_a_fork_while_other_threads_call_and_compile(saved):
         import llvmlite.binding.ffi as llvm
         def in_llvm(): pass
         llvm.register_lock_callback(in_llvm, lambda: None)
-        threading.Thread(target=lambda: [model(x) for _ in range(300)]).start()
+        threading.Thread(target=lambda first=model: [first(x) for _ in range(300)]).start()
         fork_within(lambda frame: frame.f_code is in_llvm.__code__, lambda: td.compile(proto))
         in_property = called_by("__get__", "functools")
         fork_within(lambda frame: frame.f_back and in_property(frame), lambda: td.compile(proto))

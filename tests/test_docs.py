@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.gpu_runs import require_opencl
 from support.systems import require_posix
 
 ROOT = Path(__file__).parent.parent
 CODE_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 NEEDS_POSIX = re.compile("needs a C compiler|a library is for Linux|cannot be linked into code for Windows")
+NEEDS_OPENCL = re.compile("running OpenCL needs|OpenCL code cannot run here")
 ALL_PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
 PAGES = [page for page in ALL_PAGES if CODE_BLOCK.search(page.read_text("utf-8"))]
 
@@ -42,4 +44,6 @@ def test_it_runs(path, tmp_path):
     errors = done.stderr.decode(errors="replace")
     if done.returncode and NEEDS_POSIX.search(errors):
         require_posix()
+    if done.returncode and NEEDS_OPENCL.search(errors):
+        require_opencl()
     assert done.returncode == 0, errors

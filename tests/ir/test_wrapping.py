@@ -84,10 +84,14 @@ def test_no_bracket_is_added_at_pythons_limit():
 
 
 def test_time_and_size_are_linear():
-    statement = f"x = {'f(y + ' * 150}{', '.join([SUM] * 1000)}{')' * 150}"
-    start = time.process_time()
-    text = "\n".join(wrap_lines([statement]))
-    assert time.process_time() - start < 2 and len(text) < 4 * len(statement)
+    def seconds(scale, repeat):
+        statement = f"x = {'f(y + ' * 15 * scale}{', '.join([SUM] * 100 * scale)}{')' * 15 * scale}"
+        start = time.process_time()
+        for _ in range(repeat):
+            assert len("\n".join(wrap_lines([statement]))) < 4 * len(statement)
+        return time.process_time() - start
+
+    assert seconds(10, repeat=1) < 4 * seconds(1, repeat=10)
 
 
 def test_carets_span_a_broken_statement():

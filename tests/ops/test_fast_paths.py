@@ -24,17 +24,30 @@ CASES = {
     "backwards": single("Slice", floats(4, 99), Fixed([-1]), Fixed([-999]), Fixed([1]), Fixed([-2])),
     "a large window": single("MaxPool", floats(1, 8, 5, 6), kernel_shape=[99, 99], strides=[99, 99], ceil_mode=1),
     "one row": single("MatMul", floats(1, 301) / 16, floats(301, 1100)),
-    "float16": single("MatMul", floats(9, 40, dtype="float16"), Fixed(floats(40, 24, dtype="float16"))),
     "one filter": single("Conv", floats(1, 1, 900), Fixed(floats(1, 1, 33))),
 }
 
 
-@pytest.mark.parametrize("symbolic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["static", "symbolic"])
+def compiled(request):
+    def compile_copy(source):
+        model = type(source).FromString(source.SerializeToString())
+        for dim in (dim for each in model.graph.input for dim in each.type.tensor_type.shape.dim):
+            if request.param and dim.dim_value > 1:
+                dim.dim_param = f"n{dim.dim_value}"
+        return td.compile(model)
+
+    return compile_copy
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_the_answer_is_onnx_runtimes(name, symbolic):
+def test_the_answer_is_onnx_runtimes(name, compiled):
     source, feeds = CASES[name]
-    wanted, model = expected(source, feeds), type(source).FromString(source.SerializeToString())
-    for dim in (dim for each in model.graph.input for dim in each.type.tensor_type.shape.dim):
-        if symbolic and dim.dim_value > 1:
-            dim.dim_param = f"n{dim.dim_value}"
-    assert_same(td.compile(model)(*feeds.values()), wanted)
+    assert_same(compiled(source)(*feeds.values()), expected(source, feeds))
+
+
+def test_float16_is_summed_in_float32(compiled):
+    """ONNX Runtime is no oracle for this, since on Arm it sums in float16."""
+    x, weights = floats(9, 40, dtype="float16"), floats(40, 24, dtype="float16")
+    source, _ = single("MatMul", x, Fixed(weights))
+    assert_same(compiled(source)(x), [(x.astype("float64") @ weights).astype("float16")])

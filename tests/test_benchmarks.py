@@ -7,7 +7,9 @@ import onnx
 import pytest
 from support.onnx_lookup import IDS, save_lookup
 from support.onnx_models import single
+from support.systems import on_linux
 
+pytestmark = on_linux
 RACE = Path(__file__).parent.parent / "benchmarks" / "run.py"
 
 

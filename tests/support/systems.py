@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 IS_WINDOWS = sys.platform == "win32"
+IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 _NOT_POSIX = "it is for another system, with POSIX's calls and tools"
 on_posix = pytest.mark.skipif(IS_WINDOWS, reason=_NOT_POSIX)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it is for another system, Linux")

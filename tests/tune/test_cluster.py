@@ -2,12 +2,16 @@ import os
 
 import psutil
 import pytest
+from support.systems import IS_WINE
 from support.tuning_kernels import distances
 
 import treadle as td
 from treadle import tune
 
 distributed = pytest.importorskip("distributed")
+pytestmark = pytest.mark.skipif(
+    IS_WINE, reason="it is for another system: Dask waits for ever to calibrate Wine's clock"
+)
 
 
 @pytest.fixture(scope="module")

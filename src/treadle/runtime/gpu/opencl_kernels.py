@@ -63,8 +63,9 @@ class OpenCLKernels(Kernels):
         kernels, places = self._handles[numbers], (numbers[rows], columns)
         arguments = kernels[rows], self._positions[places], self._sizes[places], addresses_in(values)[rows, columns]
         settings = call_table(driver_function("clSetKernelArg"), len(rows), *arguments)
-        arguments = self._queue.int_ptr, kernels, 3, 0, *addresses_in(shapes)[:, ::3].T
-        enqueues = call_table(driver_function("clEnqueueNDRangeKernel"), len(numbers), *arguments)
+        ranges = 3, 0, *addresses_in(shapes)[:, ::3].T  # axes, no offset, all the threads, and a block's
+        enqueue = driver_function("clEnqueueNDRangeKernel")
+        enqueues = call_table(enqueue, len(numbers), self._queue.int_ptr, kernels, *ranges)
         ends = np.searchsorted(rows, np.arange(len(numbers)), "right")
         calls = np.insert(settings, ends, enqueues, axis=0)
 

@@ -7,7 +7,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from treadle.runtime.gpu.code import Code
 from treadle.runtime.gpu.device import Launches, parameter_types
@@ -32,7 +31,7 @@ class Stubs:
         self._is_float32 = parameter_types(records) == "float32"
         self.row_words = _HEAD + _AXES + self._is_float32.shape[1]
 
-    def step(self, call_index: ArrayLike) -> Any:
+    def step(self, call_index: int | np.ndarray) -> Any:
         """The model's step, or -1, for one of the host's calls or an array of them. Its other calls are reads."""
         return call_index - np.searchsorted(self._reads, call_index, "right")
 

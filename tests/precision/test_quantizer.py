@@ -74,7 +74,7 @@ def test_calibration_gives_integer_convolutions_and_skip_leaves_a_layer():
     model = td.compile(td.quantize(source, calibration=iter(feeds), skip="y", report=errors.append))
     assert [each.kind for each in errors] == ["int8, activations too"] * 2 + ["float32", "output"]
     assert 1e-4 < relative(model(feeds[0]["x"]), expected(source, feeds[0])[0]) < 0.03
-    assert any("vp" in str(kernel.trace) for kernel in model.kernels)
+    assert any(step.name == "tensorize" for kernel in model.kernels for step in kernel.trace)
     with pytest.raises(td.InputError, match="not finite"):
         td.quantize(source, calibration={"x": np.full((1, 8, 10, 10), np.nan, "float32")})
 

@@ -11,6 +11,8 @@ from support.gpu_runs import KINDS, running
 import treadle as td
 from treadle.ir.graph import Constant
 from treadle.ir.stmt import AxisKind
+from treadle.runtime.gpu import cuda
+from treadle.runtime.gpu.launching import call_each
 
 WEIGHTS = np.random.default_rng(0).integers(-2, 3, (8, 8)).astype("float32")
 X = np.arange(24, dtype="float32").reshape(3, 8) - 9
@@ -83,6 +85,7 @@ def test_a_repeated_call_moves_only_its_arguments_and_launches_one_graph(monkeyp
         model(X, at), model(X, at)
         made, call = Counter(), device.call
         monkeypatch.setattr(device, "call", lambda name, *args: made.update([name]) or call(name, *args))
+        monkeypatch.setattr(cuda, "call_each", lambda rows: made.update(cuLaunchKernel=len(rows)) or call_each(rows))
         assert np.array_equal(model(X + 1, at)[1], np.maximum((X + 1) @ WEIGHTS, 0) @ WEIGHTS)
         assert (made["cuGraphLaunch"], made["cuLaunchKernel"], made["cuMemAlloc"]) == (1, 0, 0)
         assert (made["cuMemcpyHtoDAsync"], made["cuMemcpyDtoHAsync"]) == (2, 3)  # the third is the error slot

@@ -59,11 +59,15 @@ def with_values(func: PrimFunc, values: Mapping[Var, Expr]) -> PrimFunc:
         strides = buffer.strides and each(buffer.strides)
         return replace(buffer, shape=each(buffer.shape), strides=strides, elem_offset=offset)
 
-    allocated = (stmt.buffer for stmt in walk(func.body) if isinstance(stmt, Allocate))
-    matched = (match.buffer for block in blocks_in(func.body) for match in block.matches)
     params = tuple(param for param in func.params if param not in values)
     func = replace(func, params=params, body=substitute_body(func.body, values))
-    return with_buffers(func, {buffer: fixed(buffer) for buffer in (*func.buffers, *allocated, *matched)})
+    return with_buffers(func, {buffer: fixed(buffer) for buffer in declared_buffers(func)})
+
+
+def declared_buffers(func: PrimFunc) -> list[Buffer]:
+    allocated = (stmt.buffer for stmt in walk(func.body) if isinstance(stmt, Allocate))
+    matched = (match.buffer for block in blocks_in(func.body) for match in block.matches)
+    return [*func.buffers, *allocated, *matched]
 
 
 def with_buffers(func: PrimFunc, buffers: Mapping[Buffer, Buffer]) -> PrimFunc:

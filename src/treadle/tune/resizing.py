@@ -16,8 +16,8 @@ from treadle.analysis.structure import loads_in
 from treadle.arith.analyzer import Analyzer
 from treadle.errors import InputError, UnsupportedError
 from treadle.ir.expr import COMPARISONS, ONE, ZERO, Binary, Buffer, Const, Expr, Load, Var, static
-from treadle.ir.specializing import with_buffers, with_values
-from treadle.ir.stmt import Allocate, Axis, AxisKind, Block, For, PrimFunc, Stmt, Store
+from treadle.ir.specializing import declared_buffers, with_buffers, with_values
+from treadle.ir.stmt import Axis, AxisKind, Block, For, PrimFunc, Stmt, Store
 from treadle.ir.visit import (
     blocks_in,
     bottom_up,
@@ -90,10 +90,6 @@ def _checked(buffer: Buffer, shape: Any) -> list[int]:
             f"{buffer.name} takes {len(buffer.shape)} positive sizes, like {list(buffer.shape)}, not {shape!r}"
         )
     return list(map(int, shape))
-
-
-def _buffers(func: PrimFunc) -> list[Buffer]:
-    return [*func.buffers, *(stmt.buffer for stmt in walk(func.body) if isinstance(stmt, Allocate))]
 
 
 def _grown(func: PrimFunc, growth: _Growth, constants: set[Buffer]) -> PrimFunc:
@@ -262,7 +258,7 @@ def _rebuilt(func: PrimFunc, growth: _Growth, revived: Mapping[tuple[Load, int, 
     body = map_statements(func.body, lambda stmt: rebuild_block(stmt) if isinstance(stmt, Block) else rebuild(stmt))
     buffers = {
         b: replace(b, shape=tuple(larger(size, (b, n), b.name) for n, size in enumerate(b.shape)))
-        for b in _buffers(func)
+        for b in declared_buffers(func)
     }
     return with_buffers(replace(func, body=body), buffers)
 

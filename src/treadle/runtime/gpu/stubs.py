@@ -26,7 +26,6 @@ class Stubs:
         self.addresses, self.lengths, self._numbers = np.array(sorted(entries), np.int64).reshape(-1, 3).T.copy()
         self.messages = [message for record in records for message in record["messages"]]
         self._first_messages = np.array([0, *accumulate(len(record["messages"]) for record in records)])
-        self._counts = np.array([len(record["types"]) for record in records], np.int64)
         self._reads = codes[0].reads
         self._is_float32 = parameter_types(records) == "float32"
         self.row_words = _HEAD + _AXES + self._is_float32.shape[1]
@@ -42,7 +41,7 @@ class Stubs:
         floats = self._is_float32[numbers]
         with np.errstate(over="ignore"):
             args[floats] = args[floats].view(np.float64).astype(np.float32).view(np.uint32)
-        each, ends = np.arange(len(rows)), self._counts[numbers]
+        each, ends = np.arange(len(rows)), self.lengths[rows[:, 0]] - _AXES
         args[each, ends] = error_slot
         args[each, ends + 1] = (self.step(rows[:, 1]) + 1) * len(self.messages) + self._first_messages[numbers]
         return Launches(numbers, rows[:, _HEAD : _HEAD + 3], rows[:, _HEAD + 3 : _HEAD + _AXES], args)
